@@ -1,0 +1,1 @@
+"""Pure analysis: no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""One thin file per command. Each imports what is heavy inside its function, so start-up is quick."""

@@ -1,0 +1,1 @@
+"""Turns OTLP, scrapes, Prometheus history and files into `Telemetry`."""

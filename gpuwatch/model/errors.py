@@ -1,0 +1,2 @@
+class UserError(Exception):
+    """Something the user can put right. The command line prints its message, with no traceback."""

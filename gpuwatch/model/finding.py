@@ -1,0 +1,72 @@
+"""A finding: one lasting trouble, with its cause, its culprits and what to do about it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from gpuwatch.model.time import format_instant
+
+
+class Kind(StrEnum):
+    FAULT = "fault"
+    IDLE = "idle"
+    IMBALANCE = "imbalance"
+    STRAGGLER = "straggler"
+    STARVED = "starved"
+    HANG = "hang"
+    STALL = "stall"
+    ANOMALY = "anomaly"
+    BLIND = "blind"
+
+
+class Severity(StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """`index` or `uuid` is None where the source does not give it."""
+
+    node: str
+    index: int | None
+    uuid: str | None
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.uuid or '?' if self.index is None else self.index}"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    id: str
+    kind: Kind
+    cause: str
+    severity: Severity
+    job: str | None
+    gpus: tuple[Gpu, ...]
+    since: int
+    detected_at: int
+    resolved_at: int | None
+    summary: str
+    advice: str
+    evidence: dict[str, Any]
+    job_inferred: bool = False
+    """The job is a guess from the telemetry, so nothing may act on it."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "kind": self.kind.value,
+            "cause": self.cause,
+            "severity": self.severity.value,
+            "job": self.job,
+            "job_inferred": self.job_inferred,
+            "gpus": [{"node": gpu.node, "index": gpu.index, "uuid": gpu.uuid} for gpu in self.gpus],
+            "since": format_instant(self.since),
+            "detected_at": format_instant(self.detected_at),
+            "resolved_at": None if self.resolved_at is None else format_instant(self.resolved_at),
+            "summary": self.summary,
+            "advice": self.advice,
+            "evidence": self.evidence,
+        }

@@ -1,0 +1,37 @@
+"""Reads the NVIDIA driver's Xid and SXid messages."""
+
+import re
+from dataclasses import dataclass
+
+from gpuwatch.model.xids import OFF_BUS
+
+_ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
+_XID = re.compile(rf"(?:NVRM: |(?P<switch>S))Xid \((?:PCI:)?{_ADDRESS}\): (?P<code>\d{{1,6}})(?:,|\s|$)")
+_OFF_BUS = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.{{0,200}}fallen off the bus", re.DOTALL)
+_PROCESS = re.compile(r"pid=[^,]*,(?: name=.{0,16}?,)?")
+_VERDICT = re.compile(r"\b(Fatal|Non-?fatal)\b")
+
+
+@dataclass(frozen=True, slots=True)
+class KernelXid:
+    address: str
+    code: int
+    switch: bool
+    fatal: bool | None
+
+
+def pci_address(text: str) -> str:
+    """One spelling for a device: the log drops the PCI function, and NVML pads the domain."""
+    domain, bus, device = (int(part, 16) for part in text.partition(".")[0].split(":"))
+    return f"{domain:04x}:{bus:02x}:{device:02x}"
+
+
+def parse_xid(message: str) -> KernelXid | None:
+    if match := _XID.search(message):
+        # A user chooses the process's name, so it must not supply the verdict.
+        verdict = _VERDICT.search(_PROCESS.sub("", message[match.end() :], count=1))
+        fatal = verdict[1] == "Fatal" if verdict else None
+        return KernelXid(pci_address(match["address"]), int(match["code"]), bool(match["switch"]), fatal)
+    if match := _OFF_BUS.search(message):
+        return KernelXid(pci_address(match["address"]), OFF_BUS, switch=False, fatal=None)
+    return None

@@ -1,0 +1,15 @@
+"""What every section of the config file is built from."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from gpuwatch.model.time import parse_duration
+
+# Milliseconds in code. A config file must name the unit, so that `30` is never read as 30 ms.
+Duration = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)

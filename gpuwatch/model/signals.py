@@ -1,0 +1,368 @@
+"""The signal table. The exporter, every reader and the docs derive from it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """What another format calls a signal. Its value there is ours times `scale`."""
+
+    name: str
+    scale: float = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    name: str
+    unit: str
+    help: str
+    maximum: float = math.inf
+    """A reading below zero or above this is impossible."""
+    counter: bool = False
+    classic: str | None = None
+    """dcgm-exporter's established name, without `DCGM_FI_`. Its unit is ours."""
+    renamed: Name | None = None
+    """dcgm-exporter 4.9's name, where that differs."""
+    aliases: tuple[str, ...] = ()
+    """Other DCGM names, in our unit."""
+    smi: tuple[str, ...] = ()
+    """`nvidia-smi --query-gpu` fields, in our unit."""
+    otel: Name | None = None
+    otel_attributes: Mapping[str, str] = field(default_factory=dict)
+
+
+_TABLE = (
+    Signal(
+        "utilization",
+        "%",
+        "Share of time with a kernel running.",
+        100,
+        classic="DEV_GPU_UTIL",
+        renamed=Name("DEV_GPU_UTIL_RATIO", 0.01),
+        smi=("utilization.gpu",),
+    ),
+    Signal(
+        "copy_utilization",
+        "%",
+        "Share of time that memory was read or written.",
+        100,
+        classic="DEV_MEM_COPY_UTIL",
+        renamed=Name("DEV_MEMORY_UTIL_RATIO", 0.01),
+        smi=("utilization.memory",),
+    ),
+    Signal(
+        "encoder_utilization",
+        "%",
+        "Video encoder use.",
+        100,
+        classic="DEV_ENC_UTIL",
+        renamed=Name("DEV_ENC_UTIL_RATIO", 0.01),
+        smi=("utilization.encoder",),
+    ),
+    Signal(
+        "decoder_utilization",
+        "%",
+        "Video decoder use.",
+        100,
+        classic="DEV_DEC_UTIL",
+        renamed=Name("DEV_DEC_UTIL_RATIO", 0.01),
+        smi=("utilization.decoder",),
+    ),
+    Signal(
+        "power",
+        "W",
+        "Power draw.",
+        5000,
+        classic="DEV_POWER_USAGE",
+        renamed=Name("DEV_BOARD_POWER_WATTS"),
+        smi=("power.draw", "power.draw.average", "power.draw.instant"),
+    ),
+    Signal(
+        "power_limit",
+        "W",
+        "Enforced power limit.",
+        5000,
+        classic="DEV_ENFORCED_POWER_LIMIT",
+        aliases=("DEV_POWER_MGMT_LIMIT",),
+        smi=("enforced.power.limit", "power.limit"),
+    ),
+    Signal(
+        "energy",
+        "mJ",
+        "Energy used since the driver was loaded.",
+        counter=True,
+        classic="DEV_TOTAL_ENERGY_CONSUMPTION",
+        renamed=Name("DEV_GPU_ENERGY_JOULES_TOTAL", 0.001),
+    ),
+    Signal(
+        "temperature",
+        "°C",
+        "GPU temperature.",
+        150,
+        classic="DEV_GPU_TEMP",
+        renamed=Name("DEV_GPU_TEMP_CELSIUS"),
+        smi=("temperature.gpu",),
+    ),
+    Signal(
+        "memory_temperature",
+        "°C",
+        "Memory temperature.",
+        150,
+        classic="DEV_MEMORY_TEMP",
+        renamed=Name("DEV_MEMORY_TEMP_CELSIUS"),
+        smi=("temperature.memory",),
+    ),
+    Signal(
+        "sm_clock",
+        "MHz",
+        "SM clock.",
+        10_000,
+        classic="DEV_SM_CLOCK",
+        renamed=Name("DEV_SM_CLOCK_HERTZ", 1e6),
+        smi=("clocks.current.sm", "clocks.sm", "clocks.current.graphics", "clocks.gr"),
+    ),
+    Signal(
+        "memory_clock",
+        "MHz",
+        "Memory clock.",
+        50_000,
+        classic="DEV_MEM_CLOCK",
+        renamed=Name("DEV_MEMORY_CLOCK_HERTZ", 1e6),
+        smi=("clocks.current.memory", "clocks.mem"),
+    ),
+    Signal(
+        "clock_reasons",
+        "mask",
+        "Why clocks are reduced.",
+        2**24,
+        classic="DEV_CLOCK_THROTTLE_REASONS",
+        renamed=Name("DEV_CLOCKS_EVENT_REASONS"),
+        smi=("clocks_event_reasons.active", "clocks_throttle_reasons.active"),
+    ),
+    Signal(
+        "memory_used",
+        "MiB",
+        "Memory in use.",
+        2**22,
+        classic="DEV_FB_USED",
+        renamed=Name("DEV_FB_USED_BYTES", MIB),
+        smi=("memory.used",),
+    ),
+    Signal(
+        "memory_free",
+        "MiB",
+        "Memory free.",
+        2**22,
+        classic="DEV_FB_FREE",
+        renamed=Name("DEV_FB_FREE_BYTES", MIB),
+        smi=("memory.free",),
+    ),
+    Signal(
+        "memory_reserved",
+        "MiB",
+        "Memory reserved by the driver.",
+        2**22,
+        classic="DEV_FB_RESERVED",
+        renamed=Name("DEV_FB_RESERVED_BYTES", MIB),
+        smi=("memory.reserved",),
+    ),
+    Signal(
+        "memory_total",
+        "MiB",
+        "Memory installed.",
+        2**22,
+        classic="DEV_FB_TOTAL",
+        renamed=Name("DEV_FB_CAPACITY_BYTES", MIB),
+        smi=("memory.total",),
+    ),
+    Signal("xid", "code", "The last Xid.", 1000, classic="DEV_XID_ERRORS", renamed=Name("DEV_XID_ERROR")),
+    Signal(
+        "recovery_action",
+        "code",
+        "The repair that the driver asks for; 0 is none.",
+        100,
+        classic="DEV_GET_GPU_RECOVERY_ACTION",
+        smi=("gpu_recovery_action",),
+    ),
+    Signal(
+        "ecc_corrected",
+        "errors",
+        "Single-bit ECC errors since the driver was loaded.",
+        counter=True,
+        classic="DEV_ECC_SBE_VOL_TOTAL",
+        smi=("ecc.errors.corrected.volatile.total",),
+    ),
+    Signal(
+        "ecc_uncorrected",
+        "errors",
+        "Double-bit ECC errors since the driver was loaded.",
+        counter=True,
+        classic="DEV_ECC_DBE_VOL_TOTAL",
+        smi=("ecc.errors.uncorrected.volatile.total",),
+    ),
+    Signal(
+        "ecc_corrected_lifetime",
+        "errors",
+        "Single-bit ECC errors, ever.",
+        counter=True,
+        classic="DEV_ECC_SBE_AGG_TOTAL",
+        smi=("ecc.errors.corrected.aggregate.total",),
+    ),
+    Signal(
+        "ecc_uncorrected_lifetime",
+        "errors",
+        "Double-bit ECC errors, ever.",
+        counter=True,
+        classic="DEV_ECC_DBE_AGG_TOTAL",
+        smi=("ecc.errors.uncorrected.aggregate.total",),
+    ),
+    Signal(
+        "remapped_correctable",
+        "rows",
+        "Rows remapped for correctable errors.",
+        counter=True,
+        classic="DEV_CORRECTABLE_REMAPPED_ROWS",
+        renamed=Name("DEV_ROW_REMAP_CORRECTABLE_TOTAL"),
+        smi=("remapped_rows.correctable",),
+    ),
+    Signal(
+        "remapped_uncorrectable",
+        "rows",
+        "Rows remapped for uncorrectable errors.",
+        counter=True,
+        classic="DEV_UNCORRECTABLE_REMAPPED_ROWS",
+        renamed=Name("DEV_ROW_REMAP_UNCORRECTABLE_TOTAL"),
+        smi=("remapped_rows.uncorrectable",),
+    ),
+    Signal(
+        "remap_pending",
+        "flag",
+        "A row remapping waits for a reset.",
+        1,
+        classic="DEV_ROW_REMAP_PENDING",
+        smi=("remapped_rows.pending",),
+    ),
+    Signal(
+        "remap_failed",
+        "flag",
+        "Row remapping has failed.",
+        1,
+        classic="DEV_ROW_REMAP_FAILURE",
+        renamed=Name("DEV_ROW_REMAP_FAILED"),
+        smi=("remapped_rows.failure",),
+    ),
+    Signal(
+        "pcie_replays",
+        "errors",
+        "PCIe packets sent again.",
+        counter=True,
+        classic="DEV_PCIE_REPLAY_COUNTER",
+        renamed=Name("DEV_PCIE_REPLAY_TOTAL"),
+    ),
+    Signal(
+        "pcie_width",
+        "lanes",
+        "PCIe link width.",
+        32,
+        classic="DEV_PCIE_LINK_WIDTH",
+        smi=("pcie.link.width.current",),
+    ),
+    Signal(
+        "pcie_width_max",
+        "lanes",
+        "Widest PCIe link possible.",
+        32,
+        classic="DEV_PCIE_MAX_LINK_WIDTH",
+        smi=("pcie.link.width.max",),
+    ),
+    Signal(
+        "nvlink_replays",
+        "errors",
+        "NVLink packets sent again.",
+        counter=True,
+        classic="DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL",
+    ),
+    Signal(
+        "nvlink_recoveries",
+        "errors",
+        "NVLink recoveries.",
+        counter=True,
+        classic="DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL",
+    ),
+    Signal(
+        "nvlink_crc_errors",
+        "errors",
+        "NVLink CRC errors.",
+        counter=True,
+        classic="DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL",
+    ),
+    Signal(
+        "nvlink_bandwidth",
+        "MB/s",
+        "NVLink traffic, both ways.",
+        1e8,
+        classic="DEV_NVLINK_BANDWIDTH_TOTAL",
+        renamed=Name("DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND", 1e6),
+    ),
+    Signal("fabric_health", "code", "NVLink fabric: 1 healthy, 2 unhealthy, 3 reduced capacity.", 3),
+    Signal("vgpu_license", "code", "vGPU licence status.", 100, classic="DEV_VGPU_LICENSE_STATUS"),
+    Signal(
+        "engine_active",
+        "ratio",
+        "Share of time that the compute engine was active.",
+        1,
+        classic="PROF_GR_ENGINE_ACTIVE",
+        renamed=Name("PROF_GR_ENGINE_UTIL_RATIO"),
+    ),
+    Signal(
+        "sm_active",
+        "ratio",
+        "Share of SMs with work.",
+        1,
+        classic="PROF_SM_ACTIVE",
+        renamed=Name("PROF_SM_UTIL_RATIO"),
+    ),
+    Signal("sm_occupancy", "ratio", "Share of warp slots in use.", 1, classic="PROF_SM_OCCUPANCY"),
+    Signal(
+        "tensor_active",
+        "ratio",
+        "Share of cycles with tensor work.",
+        1,
+        classic="PROF_PIPE_TENSOR_ACTIVE",
+        renamed=Name("PROF_TENSOR_UTIL_RATIO"),
+    ),
+    Signal(
+        "dram_active",
+        "ratio",
+        "Share of cycles with memory traffic.",
+        1,
+        classic="PROF_DRAM_ACTIVE",
+        renamed=Name("PROF_DRAM_UTIL_RATIO"),
+    ),
+    Signal("pcie_tx", "B/s", "PCIe bytes sent.", 1e13, classic="PROF_PCIE_TX_BYTES"),
+    Signal("pcie_rx", "B/s", "PCIe bytes received.", 1e13, classic="PROF_PCIE_RX_BYTES"),
+    Signal("nvlink_tx", "B/s", "NVLink bytes sent.", 1e14, classic="PROF_NVLINK_TX_BYTES"),
+    Signal("nvlink_rx", "B/s", "NVLink bytes received.", 1e14, classic="PROF_NVLINK_RX_BYTES"),
+    Signal("up", "flag", "0 when the driver says that the GPU is lost.", 1),
+    Signal("driver_stalled", "flag", "1 while a driver call is past its deadline.", 1),
+    Signal("mig", "flag", "1 when the GPU is split into MIG instances.", 1),
+    Signal("processes", "processes", "Processes that hold the GPU.", 1e6),
+    Signal("spanning_processes", "processes", "Processes that hold this GPU and another.", 1e6),
+    Signal("busy_seconds", "s", "Time with a kernel running, summed from one-second samples.", counter=True),
+    Signal("spinning_seconds", "s", "The part of the busy time with no memory traffic.", counter=True),
+    Signal("job_cpu_seconds", "s", "CPU time of the GPU's owner on this node.", counter=True),
+    Signal(
+        "job_written_bytes", "B", "Bytes that the GPU's owner wrote to storage from this node.", counter=True
+    ),
+    Signal("network_bytes", "B", "InfiniBand and RoCE traffic of the GPU's node.", counter=True),
+    Signal("network_errors", "errors", "InfiniBand and RoCE link errors of the GPU's node.", counter=True),
+    Signal(
+        "network_ports_active", "ports", "InfiniBand and RoCE ports of the GPU's node that are active.", 1000
+    ),
+)
+
+SIGNALS = {signal.name: signal for signal in _TABLE}

@@ -1,0 +1,16 @@
+from enum import StrEnum
+
+
+class State(StrEnum):
+    """What a GPU was doing. Every GPU-second belongs to exactly one."""
+
+    PRODUCTIVE = "productive"
+    STARTING = "starting"
+    IDLE = "idle"
+    STARVED = "starved"
+    WAITING = "waiting"
+    STALLED = "stalled"
+    HUNG = "hung"
+    FAULTED = "faulted"
+    UNALLOCATED = "unallocated"
+    UNKNOWN = "unknown"

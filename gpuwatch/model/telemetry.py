@@ -1,0 +1,46 @@
+"""The four tables that every source produces and the engine consumes."""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+# `gpu` is the key that joins the tables: the UUID where the source gives one, else "node/index".
+GPUS = pl.Schema(
+    {"gpu": pl.String, "node": pl.String, "index": pl.Int32, "uuid": pl.String, "model": pl.String}
+)
+
+# Plus one Float64 column for each signal that the source has, named and scaled as in the signal table.
+# A missing reading is null. At most one row for a GPU and instant, in any order.
+SAMPLES = pl.Schema({"time": pl.Int64, "gpu": pl.String})
+
+# Xid and SXid records. An SXid names a switch, so its `gpu` is null. `fatal` is null unless the record says.
+EVENTS = pl.Schema(
+    {
+        "time": pl.Int64,
+        "node": pl.String,
+        "gpu": pl.String,
+        "xid": pl.Int32,
+        "switch": pl.Boolean,
+        "fatal": pl.Boolean,
+        "text": pl.String,
+    }
+)
+
+# A job holds a GPU from `start` up to, but not including, `end`, which is null while it runs.
+# Intervals of different jobs overlap where a GPU is shared.
+ALLOCATIONS = pl.Schema(
+    {"gpu": pl.String, "job": pl.String, "attempt": pl.Int32, "start": pl.Int64, "end": pl.Int64}
+)
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """A stretch of input.
+
+    `gpus` and `allocations` cover at least these samples and events; repeating them later is harmless.
+    """
+
+    gpus: pl.DataFrame = field(default_factory=GPUS.to_frame)
+    samples: pl.DataFrame = field(default_factory=SAMPLES.to_frame)
+    events: pl.DataFrame = field(default_factory=EVENTS.to_frame)
+    allocations: pl.DataFrame = field(default_factory=ALLOCATIONS.to_frame)
