@@ -1,0 +1,43 @@
+# Every target does its own set-up, in a virtual environment. None needs root.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+LOCK := requirements-dev.txt
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+
+.PHONY: help demo test lint lock
+
+help:
+	@echo "make demo   watch a simulated fleet       (ARGS='--listen 127.0.0.1:8000')"
+	@echo "make test   run the tests                 (ARGS='tests/server -x')"
+	@echo "make lint   ruff, mypy and import-linter"
+	@echo "make lock   pin what pyproject.toml asks  (ARGS=--upgrade)"
+
+demo: $(VENV)/.has-product
+	$(BIN)/gpuwatch demo $(ARGS)
+
+test: $(VENV)/.has-tools
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+lock: | $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--quiet --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK) $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gpuwatch needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-product: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL) --constraint $(LOCK) --editable .
+	@touch $@
+
+$(VENV)/.has-tools: pyproject.toml $(LOCK) | $(BIN)/pip
+	$(INSTALL) --requirement $(LOCK) --editable .
+	@touch $@ $(VENV)/.has-product
