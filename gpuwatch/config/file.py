@@ -1,0 +1,73 @@
+"""Reads the config file. Its messages never quote a line, which may hold a secret."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gpuwatch.config.schema import Config
+from gpuwatch.model.errors import UserError
+
+_MOST_PROBLEMS = 5
+Location = tuple[int | str, ...]
+
+
+def load(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        document = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise UserError(f"{path} is not readable as YAML") from None
+    try:
+        return Config.model_validate({} if document is None else document)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the spelling is what to mend.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        lines = [f"{path}: {_explain(problem)}" for problem in problems[:_MOST_PROBLEMS]]
+        raise UserError("\n".join(lines)) from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuse a repeated key, of which PyYAML would silently keep the last."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    match problem["type"]:
+        case "extra_forbidden":
+            known = _keys_at(location[:-1])
+            close = get_close_matches(str(location[-1]), known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+            return f"unknown key {key}; {hint}"
+        case "missing":
+            return f"{key} is missing"
+        case "model_type":
+            return f"{key or 'the file'} should hold `key: value` lines"
+        case _:
+            return f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+
+
+def _keys_at(location: Location) -> list[str]:
+    section: type[BaseModel] = Config
+    for part in location:
+        if isinstance(part, str):
+            annotation: Any = section.model_fields[part].annotation
+            section = next(iter(get_args(annotation)), annotation)
+    return list(section.model_fields)
