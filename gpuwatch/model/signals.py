@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 MIB = 2**20
+_GPU = {"hw.type": "gpu"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,32 @@ class Name:
 
     name: str
     scale: float = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`nvmlDevice<function>(device, *args)`, or one `part` of its result. Ours is that times `scale`."""
+
+    function: str
+    args: tuple[int, ...] = ()
+    part: str | int | None = None
+    scale: float = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """The field `NVML_FI_DEV_<name>`."""
+
+    name: str
+    per_link: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Gpm:
+    """The metric `NVML_GPM_METRIC_<name>`, on Hopper and later. Ours is that times `scale`."""
+
+    name: str
+    scale: float = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +58,17 @@ class Signal:
     """Other DCGM names, in our unit."""
     smi: tuple[str, ...] = ()
     """`nvidia-smi --query-gpu` fields, in our unit."""
-    otel: Name | None = None
+    prometheus: str | None = None
+    """Our exporter's name for what dcgm-exporter lacks. Its unit is ours."""
+    nvml: tuple[Call | Field | Gpm, ...] = ()
+    """Where the exporter reads it, best first. Empty for what the exporter works out itself."""
+    otel: str | None = None
+    """Its name in OpenTelemetry's conventions. `wire` names the rest, and converts to base units."""
     otel_attributes: Mapping[str, str] = field(default_factory=dict)
 
 
 _TABLE = (
+    # Load
     Signal(
         "utilization",
         "%",
@@ -44,6 +77,9 @@ _TABLE = (
         classic="DEV_GPU_UTIL",
         renamed=Name("DEV_GPU_UTIL_RATIO", 0.01),
         smi=("utilization.gpu",),
+        nvml=(Call("GetUtilizationRates", part="gpu"),),
+        otel="hw.gpu.utilization",
+        otel_attributes={"hw.gpu.task": "general"},
     ),
     Signal(
         "copy_utilization",
@@ -53,6 +89,7 @@ _TABLE = (
         classic="DEV_MEM_COPY_UTIL",
         renamed=Name("DEV_MEMORY_UTIL_RATIO", 0.01),
         smi=("utilization.memory",),
+        nvml=(Call("GetUtilizationRates", part="memory"),),
     ),
     Signal(
         "encoder_utilization",
@@ -62,6 +99,9 @@ _TABLE = (
         classic="DEV_ENC_UTIL",
         renamed=Name("DEV_ENC_UTIL_RATIO", 0.01),
         smi=("utilization.encoder",),
+        nvml=(Call("GetEncoderUtilization", part=0),),
+        otel="hw.gpu.utilization",
+        otel_attributes={"hw.gpu.task": "encoder"},
     ),
     Signal(
         "decoder_utilization",
@@ -71,7 +111,11 @@ _TABLE = (
         classic="DEV_DEC_UTIL",
         renamed=Name("DEV_DEC_UTIL_RATIO", 0.01),
         smi=("utilization.decoder",),
+        nvml=(Call("GetDecoderUtilization", part=0),),
+        otel="hw.gpu.utilization",
+        otel_attributes={"hw.gpu.task": "decoder"},
     ),
+    # Power and heat
     Signal(
         "power",
         "W",
@@ -80,6 +124,9 @@ _TABLE = (
         classic="DEV_POWER_USAGE",
         renamed=Name("DEV_BOARD_POWER_WATTS"),
         smi=("power.draw", "power.draw.average", "power.draw.instant"),
+        nvml=(Call("GetPowerUsage", scale=0.001),),
+        otel="hw.power",
+        otel_attributes=_GPU,
     ),
     Signal(
         "power_limit",
@@ -89,6 +136,7 @@ _TABLE = (
         classic="DEV_ENFORCED_POWER_LIMIT",
         aliases=("DEV_POWER_MGMT_LIMIT",),
         smi=("enforced.power.limit", "power.limit"),
+        nvml=(Call("GetEnforcedPowerLimit", scale=0.001),),
     ),
     Signal(
         "energy",
@@ -97,6 +145,9 @@ _TABLE = (
         counter=True,
         classic="DEV_TOTAL_ENERGY_CONSUMPTION",
         renamed=Name("DEV_GPU_ENERGY_JOULES_TOTAL", 0.001),
+        nvml=(Call("GetTotalEnergyConsumption"),),
+        otel="hw.energy",
+        otel_attributes=_GPU,
     ),
     Signal(
         "temperature",
@@ -106,6 +157,8 @@ _TABLE = (
         classic="DEV_GPU_TEMP",
         renamed=Name("DEV_GPU_TEMP_CELSIUS"),
         smi=("temperature.gpu",),
+        nvml=(Call("GetTemperatureV", (0,)), Call("GetTemperature", (0,))),
+        otel="hw.temperature",
     ),
     Signal(
         "memory_temperature",
@@ -115,7 +168,9 @@ _TABLE = (
         classic="DEV_MEMORY_TEMP",
         renamed=Name("DEV_MEMORY_TEMP_CELSIUS"),
         smi=("temperature.memory",),
+        nvml=(Field("MEMORY_TEMP"),),
     ),
+    # Clocks
     Signal(
         "sm_clock",
         "MHz",
@@ -124,6 +179,7 @@ _TABLE = (
         classic="DEV_SM_CLOCK",
         renamed=Name("DEV_SM_CLOCK_HERTZ", 1e6),
         smi=("clocks.current.sm", "clocks.sm", "clocks.current.graphics", "clocks.gr"),
+        nvml=(Call("GetClockInfo", (1,)),),
     ),
     Signal(
         "memory_clock",
@@ -133,6 +189,7 @@ _TABLE = (
         classic="DEV_MEM_CLOCK",
         renamed=Name("DEV_MEMORY_CLOCK_HERTZ", 1e6),
         smi=("clocks.current.memory", "clocks.mem"),
+        nvml=(Call("GetClockInfo", (2,)),),
     ),
     Signal(
         "clock_reasons",
@@ -142,7 +199,36 @@ _TABLE = (
         classic="DEV_CLOCK_THROTTLE_REASONS",
         renamed=Name("DEV_CLOCKS_EVENT_REASONS"),
         smi=("clocks_event_reasons.active", "clocks_throttle_reasons.active"),
+        nvml=(Call("GetCurrentClocksEventReasons"), Call("GetCurrentClocksThrottleReasons")),
     ),
+    Signal(
+        "power_throttled",
+        "ns",
+        "Time with clocks reduced by the power limit.",
+        counter=True,
+        classic="DEV_POWER_VIOLATION",
+        nvml=(Field("PERF_POLICY_POWER"),),
+    ),
+    Signal(
+        "thermal_throttled",
+        "ns",
+        "Time with clocks reduced by heat.",
+        counter=True,
+        classic="DEV_THERMAL_VIOLATION",
+        nvml=(Field("PERF_POLICY_THERMAL"),),
+    ),
+    Signal(
+        "fan_speed", "%", "Intended fan speed.", 200, classic="DEV_FAN_SPEED", nvml=(Call("GetFanSpeed"),)
+    ),
+    Signal(
+        "performance_state",
+        "code",
+        "Performance state; 0 is the fastest.",
+        15,
+        classic="DEV_PSTATE",
+        nvml=(Call("GetPerformanceState"),),
+    ),
+    # Memory
     Signal(
         "memory_used",
         "MiB",
@@ -151,6 +237,7 @@ _TABLE = (
         classic="DEV_FB_USED",
         renamed=Name("DEV_FB_USED_BYTES", MIB),
         smi=("memory.used",),
+        otel="hw.gpu.memory.usage",
     ),
     Signal(
         "memory_free",
@@ -178,7 +265,9 @@ _TABLE = (
         classic="DEV_FB_TOTAL",
         renamed=Name("DEV_FB_CAPACITY_BYTES", MIB),
         smi=("memory.total",),
+        otel="hw.gpu.memory.limit",
     ),
+    # Health
     Signal("xid", "code", "The last Xid.", 1000, classic="DEV_XID_ERRORS", renamed=Name("DEV_XID_ERROR")),
     Signal(
         "recovery_action",
@@ -187,6 +276,7 @@ _TABLE = (
         100,
         classic="DEV_GET_GPU_RECOVERY_ACTION",
         smi=("gpu_recovery_action",),
+        nvml=(Field("GET_GPU_RECOVERY_ACTION"),),
     ),
     Signal(
         "ecc_corrected",
@@ -195,6 +285,9 @@ _TABLE = (
         counter=True,
         classic="DEV_ECC_SBE_VOL_TOTAL",
         smi=("ecc.errors.corrected.volatile.total",),
+        nvml=(Field("ECC_SBE_VOL_TOTAL"),),
+        otel="hw.errors",
+        otel_attributes=_GPU | {"error.type": "corrected"},
     ),
     Signal(
         "ecc_uncorrected",
@@ -203,6 +296,9 @@ _TABLE = (
         counter=True,
         classic="DEV_ECC_DBE_VOL_TOTAL",
         smi=("ecc.errors.uncorrected.volatile.total",),
+        nvml=(Field("ECC_DBE_VOL_TOTAL"),),
+        otel="hw.errors",
+        otel_attributes=_GPU | {"error.type": "uncorrected"},
     ),
     Signal(
         "ecc_corrected_lifetime",
@@ -211,6 +307,7 @@ _TABLE = (
         counter=True,
         classic="DEV_ECC_SBE_AGG_TOTAL",
         smi=("ecc.errors.corrected.aggregate.total",),
+        nvml=(Field("ECC_SBE_AGG_TOTAL"),),
     ),
     Signal(
         "ecc_uncorrected_lifetime",
@@ -219,6 +316,7 @@ _TABLE = (
         counter=True,
         classic="DEV_ECC_DBE_AGG_TOTAL",
         smi=("ecc.errors.uncorrected.aggregate.total",),
+        nvml=(Field("ECC_DBE_AGG_TOTAL"),),
     ),
     Signal(
         "remapped_correctable",
@@ -228,6 +326,7 @@ _TABLE = (
         classic="DEV_CORRECTABLE_REMAPPED_ROWS",
         renamed=Name("DEV_ROW_REMAP_CORRECTABLE_TOTAL"),
         smi=("remapped_rows.correctable",),
+        nvml=(Call("GetRemappedRows", part=0),),
     ),
     Signal(
         "remapped_uncorrectable",
@@ -237,6 +336,7 @@ _TABLE = (
         classic="DEV_UNCORRECTABLE_REMAPPED_ROWS",
         renamed=Name("DEV_ROW_REMAP_UNCORRECTABLE_TOTAL"),
         smi=("remapped_rows.uncorrectable",),
+        nvml=(Call("GetRemappedRows", part=1),),
     ),
     Signal(
         "remap_pending",
@@ -245,6 +345,7 @@ _TABLE = (
         1,
         classic="DEV_ROW_REMAP_PENDING",
         smi=("remapped_rows.pending",),
+        nvml=(Call("GetRemappedRows", part=2),),
     ),
     Signal(
         "remap_failed",
@@ -254,7 +355,33 @@ _TABLE = (
         classic="DEV_ROW_REMAP_FAILURE",
         renamed=Name("DEV_ROW_REMAP_FAILED"),
         smi=("remapped_rows.failure",),
+        nvml=(Call("GetRemappedRows", part=3),),
     ),
+    Signal(
+        "retired_correctable",
+        "pages",
+        "Pages retired for single-bit errors.",
+        counter=True,
+        classic="DEV_RETIRED_SBE",
+        nvml=(Field("RETIRED_SBE"),),
+    ),
+    Signal(
+        "retired_uncorrectable",
+        "pages",
+        "Pages retired for double-bit errors.",
+        counter=True,
+        classic="DEV_RETIRED_DBE",
+        nvml=(Field("RETIRED_DBE"),),
+    ),
+    Signal(
+        "retirement_pending",
+        "flag",
+        "A page retirement waits for a reset.",
+        1,
+        classic="DEV_RETIRED_PENDING",
+        nvml=(Field("RETIRED_PENDING"),),
+    ),
+    # Links
     Signal(
         "pcie_replays",
         "errors",
@@ -262,6 +389,7 @@ _TABLE = (
         counter=True,
         classic="DEV_PCIE_REPLAY_COUNTER",
         renamed=Name("DEV_PCIE_REPLAY_TOTAL"),
+        nvml=(Call("GetPcieReplayCounter"),),
     ),
     Signal(
         "pcie_width",
@@ -270,6 +398,7 @@ _TABLE = (
         32,
         classic="DEV_PCIE_LINK_WIDTH",
         smi=("pcie.link.width.current",),
+        nvml=(Call("GetCurrPcieLinkWidth"),),
     ),
     Signal(
         "pcie_width_max",
@@ -278,6 +407,7 @@ _TABLE = (
         32,
         classic="DEV_PCIE_MAX_LINK_WIDTH",
         smi=("pcie.link.width.max",),
+        nvml=(Call("GetMaxPcieLinkWidth"),),
     ),
     Signal(
         "nvlink_replays",
@@ -285,6 +415,7 @@ _TABLE = (
         "NVLink packets sent again.",
         counter=True,
         classic="DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL",
+        nvml=(Field("NVLINK_ERROR_DL_REPLAY", per_link=True), Field("NVLINK_REPLAY_ERROR_COUNT_TOTAL")),
     ),
     Signal(
         "nvlink_recoveries",
@@ -292,6 +423,11 @@ _TABLE = (
         "NVLink recoveries.",
         counter=True,
         classic="DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL",
+        nvml=(
+            Field("NVLINK_ERROR_DL_RECOVERY", per_link=True),
+            Field("NVLINK_COUNT_LINK_RECOVERY_EVENTS", per_link=True),
+            Field("NVLINK_RECOVERY_ERROR_COUNT_TOTAL"),
+        ),
     ),
     Signal(
         "nvlink_crc_errors",
@@ -299,6 +435,11 @@ _TABLE = (
         "NVLink CRC errors.",
         counter=True,
         classic="DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL",
+        nvml=(
+            Field("NVLINK_ERROR_DL_CRC", per_link=True),
+            Field("NVLINK_COUNT_RCV_ERRORS", per_link=True),
+            Field("NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL"),
+        ),
     ),
     Signal(
         "nvlink_bandwidth",
@@ -308,8 +449,22 @@ _TABLE = (
         classic="DEV_NVLINK_BANDWIDTH_TOTAL",
         renamed=Name("DEV_NVLINK_THROUGHPUT_BYTES_PER_SECOND", 1e6),
     ),
-    Signal("fabric_health", "code", "NVLink fabric: 1 healthy, 2 unhealthy, 3 reduced capacity.", 3),
+    Signal(
+        "fabric_state",
+        "code",
+        "NVLink fabric registration: 1 not started, 2 in progress, 3 complete.",
+        3,
+        prometheus="gpuwatch_gpu_fabric_state",
+    ),
+    Signal(
+        "fabric_health",
+        "code",
+        "NVLink fabric: 1 healthy, 2 unhealthy, 3 reduced capacity.",
+        3,
+        prometheus="gpuwatch_gpu_fabric_health",
+    ),
     Signal("vgpu_license", "code", "vGPU licence status.", 100, classic="DEV_VGPU_LICENSE_STATUS"),
+    # Profiling
     Signal(
         "engine_active",
         "ratio",
@@ -317,6 +472,7 @@ _TABLE = (
         1,
         classic="PROF_GR_ENGINE_ACTIVE",
         renamed=Name("PROF_GR_ENGINE_UTIL_RATIO"),
+        nvml=(Gpm("GRAPHICS_UTIL"),),
     ),
     Signal(
         "sm_active",
@@ -325,8 +481,16 @@ _TABLE = (
         1,
         classic="PROF_SM_ACTIVE",
         renamed=Name("PROF_SM_UTIL_RATIO"),
+        nvml=(Gpm("SM_UTIL"),),
     ),
-    Signal("sm_occupancy", "ratio", "Share of warp slots in use.", 1, classic="PROF_SM_OCCUPANCY"),
+    Signal(
+        "sm_occupancy",
+        "ratio",
+        "Share of warp slots in use.",
+        1,
+        classic="PROF_SM_OCCUPANCY",
+        nvml=(Gpm("SM_OCCUPANCY"),),
+    ),
     Signal(
         "tensor_active",
         "ratio",
@@ -334,6 +498,31 @@ _TABLE = (
         1,
         classic="PROF_PIPE_TENSOR_ACTIVE",
         renamed=Name("PROF_TENSOR_UTIL_RATIO"),
+        nvml=(Gpm("ANY_TENSOR_UTIL"),),
+    ),
+    Signal(
+        "fp64_active",
+        "ratio",
+        "Share of cycles with FP64 work.",
+        1,
+        classic="PROF_PIPE_FP64_ACTIVE",
+        nvml=(Gpm("FP64_UTIL"),),
+    ),
+    Signal(
+        "fp32_active",
+        "ratio",
+        "Share of cycles with FP32 work.",
+        1,
+        classic="PROF_PIPE_FP32_ACTIVE",
+        nvml=(Gpm("FP32_UTIL"),),
+    ),
+    Signal(
+        "fp16_active",
+        "ratio",
+        "Share of cycles with FP16 work.",
+        1,
+        classic="PROF_PIPE_FP16_ACTIVE",
+        nvml=(Gpm("FP16_UTIL"),),
     ),
     Signal(
         "dram_active",
@@ -342,26 +531,122 @@ _TABLE = (
         1,
         classic="PROF_DRAM_ACTIVE",
         renamed=Name("PROF_DRAM_UTIL_RATIO"),
+        nvml=(Gpm("DRAM_BW_UTIL"),),
     ),
-    Signal("pcie_tx", "B/s", "PCIe bytes sent.", 1e13, classic="PROF_PCIE_TX_BYTES"),
-    Signal("pcie_rx", "B/s", "PCIe bytes received.", 1e13, classic="PROF_PCIE_RX_BYTES"),
-    Signal("nvlink_tx", "B/s", "NVLink bytes sent.", 1e14, classic="PROF_NVLINK_TX_BYTES"),
-    Signal("nvlink_rx", "B/s", "NVLink bytes received.", 1e14, classic="PROF_NVLINK_RX_BYTES"),
-    Signal("up", "flag", "0 when the driver says that the GPU is lost.", 1),
-    Signal("driver_stalled", "flag", "1 while a driver call is past its deadline.", 1),
-    Signal("mig", "flag", "1 when the GPU is split into MIG instances.", 1),
-    Signal("processes", "processes", "Processes that hold the GPU.", 1e6),
-    Signal("spanning_processes", "processes", "Processes that hold this GPU and another.", 1e6),
-    Signal("busy_seconds", "s", "Time with a kernel running, summed from one-second samples.", counter=True),
-    Signal("spinning_seconds", "s", "The part of the busy time with no memory traffic.", counter=True),
-    Signal("job_cpu_seconds", "s", "CPU time of the GPU's owner on this node.", counter=True),
     Signal(
-        "job_written_bytes", "B", "Bytes that the GPU's owner wrote to storage from this node.", counter=True
+        "pcie_tx",
+        "B/s",
+        "PCIe bytes sent.",
+        1e13,
+        classic="PROF_PCIE_TX_BYTES",
+        nvml=(Gpm("PCIE_TX_PER_SEC", MIB),),
     ),
-    Signal("network_bytes", "B", "InfiniBand and RoCE traffic of the GPU's node.", counter=True),
-    Signal("network_errors", "errors", "InfiniBand and RoCE link errors of the GPU's node.", counter=True),
     Signal(
-        "network_ports_active", "ports", "InfiniBand and RoCE ports of the GPU's node that are active.", 1000
+        "pcie_rx",
+        "B/s",
+        "PCIe bytes received.",
+        1e13,
+        classic="PROF_PCIE_RX_BYTES",
+        nvml=(Gpm("PCIE_RX_PER_SEC", MIB),),
+    ),
+    Signal(
+        "nvlink_tx",
+        "B/s",
+        "NVLink bytes sent.",
+        1e14,
+        classic="PROF_NVLINK_TX_BYTES",
+        nvml=(Gpm("NVLINK_TOTAL_TX_PER_SEC", MIB),),
+    ),
+    Signal(
+        "nvlink_rx",
+        "B/s",
+        "NVLink bytes received.",
+        1e14,
+        classic="PROF_NVLINK_RX_BYTES",
+        nvml=(Gpm("NVLINK_TOTAL_RX_PER_SEC", MIB),),
+    ),
+    # What the exporter adds
+    Signal("up", "flag", "0 when the driver says that the GPU is lost.", 1, prometheus="gpuwatch_gpu_up"),
+    Signal(
+        "driver_stalled",
+        "flag",
+        "1 while a driver call is past its deadline.",
+        1,
+        prometheus="gpuwatch_gpu_driver_stalled",
+    ),
+    Signal(
+        "mig",
+        "flag",
+        "1 when the GPU is split into MIG instances.",
+        1,
+        prometheus="gpuwatch_gpu_mig",
+        nvml=(Call("GetMigMode", part=0),),
+    ),
+    Signal(
+        "processes", "processes", "Processes that hold the GPU.", 1e6, prometheus="gpuwatch_gpu_processes"
+    ),
+    Signal(
+        "spanning_processes",
+        "processes",
+        "Processes that hold this GPU and another.",
+        1e6,
+        prometheus="gpuwatch_gpu_spanning_processes",
+    ),
+    Signal(
+        "unattributed_processes",
+        "processes",
+        "Processes whose owner could not be found.",
+        1e6,
+        prometheus="gpuwatch_gpu_unattributed_processes",
+    ),
+    Signal(
+        "busy_seconds",
+        "s",
+        "Time with a kernel running, summed from one-second samples.",
+        counter=True,
+        prometheus="gpuwatch_gpu_busy_seconds_total",
+    ),
+    Signal(
+        "spinning_seconds",
+        "s",
+        "The part of the busy time with no memory traffic.",
+        counter=True,
+        prometheus="gpuwatch_gpu_spinning_seconds_total",
+    ),
+    Signal(
+        "job_cpu_seconds",
+        "s",
+        "CPU time of the GPU's owner on this node.",
+        counter=True,
+        prometheus="gpuwatch_job_cpu_seconds_total",
+    ),
+    Signal(
+        "job_written_bytes",
+        "B",
+        "Bytes that the GPU's owner wrote to storage from this node.",
+        counter=True,
+        prometheus="gpuwatch_job_written_bytes_total",
+    ),
+    Signal(
+        "network_bytes",
+        "B",
+        "InfiniBand and RoCE traffic of the GPU's node.",
+        counter=True,
+        prometheus="gpuwatch_network_bytes_total",
+    ),
+    Signal(
+        "network_errors",
+        "errors",
+        "InfiniBand and RoCE link errors of the GPU's node.",
+        counter=True,
+        prometheus="gpuwatch_network_errors_total",
+    ),
+    Signal(
+        "network_ports_active",
+        "ports",
+        "InfiniBand and RoCE ports of the GPU's node that are active.",
+        1000,
+        prometheus="gpuwatch_network_ports_active",
     ),
 )
 
