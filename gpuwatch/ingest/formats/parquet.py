@@ -1,0 +1,19 @@
+"""Parquet, with the columns of a wide or a long CSV file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from gpuwatch.ingest import names
+from gpuwatch.model.errors import UserError
+
+_BATCH = 250_000
+
+
+def tables(path: Path) -> Iterator[pl.DataFrame]:
+    scan = pl.scan_parquet(path, glob=False)
+    columns = scan.collect_schema().names()
+    if not names.is_telemetry(columns):
+        raise UserError(f"none of its columns is a GPU signal: {', '.join(columns)[:200]!r}")
+    yield from scan.select(pl.selectors.by_name(names.wanted(columns))).collect_batches(chunk_size=_BATCH)

@@ -1,0 +1,76 @@
+"""What sets `nvidia-smi --query-gpu` apart from other CSV: lost GPUs, and rows that name no GPU."""
+
+from collections.abc import Iterable, Iterator
+
+import polars as pl
+
+from gpuwatch.ingest import names
+from gpuwatch.ingest.clock import parse_times
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.signals import SIGNALS
+
+_FIELDS = {names.fold(field) for signal in SIGNALS.values() for field in signal.smi}
+_NO_HANDLE = r"Unable to determine the device handle for (?i:GPU) ?(?:(?<index>\d+): )?(?<address>[\w:]+\.\d)"
+_ADD_INDEX = "cannot tell which GPU each row is about; add index and timestamp to --query-gpu"
+
+
+def is_smi(columns: list[str]) -> bool:
+    return not _FIELDS.isdisjoint(map(names.fold, columns))
+
+
+def mark_lost(table: pl.DataFrame) -> pl.DataFrame:
+    """Set `up` to 0 where the cells say that the GPU is lost, or where a message stands in for its row."""
+    lost = table.select(pl.any_horizontal(pl.all().str.contains("GPU is lost", literal=True))).to_series()
+    message = table.to_series().str.extract_groups(_NO_HANDLE).struct.unnest()
+    instead = message["address"].is_not_null()
+    lost = lost.fill_null(False) | instead
+    if not lost.any():
+        return table
+    table = table.select(pl.when(~instead).then(pl.all())).with_columns(up=(~lost).cast(pl.Float64))
+    roles = names.roles_in(table.columns)
+    around = [roles[role][0] for role in ("time", "node") if role in roles]
+    table = table.with_columns(pl.col(name).forward_fill().backward_fill() for name in around)
+    if "index" in roles:
+        table = table.with_columns(table[roles["index"][0]].fill_null(message["index"]))
+    if not roles.keys().isdisjoint({"index", "uuid", "address"}):
+        address = roles.get("address", ["pci.bus_id"])[0]
+        known = table[address] if address in table.columns else message["address"]
+        table = table.with_columns(known.fill_null(message["address"]).alias(address))
+    return table
+
+
+def number_gpus(tables: Iterable[pl.DataFrame], intake: Intake) -> Iterator[pl.DataFrame]:
+    """nvidia-smi prints its GPUs in order and then sleeps, so a row's place in its burst is its index."""
+    rest, count = pl.DataFrame(), 0
+    for table in tables:
+        roles = names.roles_in(table.columns)
+        if "time" not in roles or any(table[node].n_unique() > 1 for node in roles.get("node", ())):
+            raise UserError(_ADD_INDEX)
+        times = parse_times(table[roles["time"][0]], intake.zone, intake)
+        intake.drop("rows with no readable time", times.null_count())
+        table = table.drop(roles["time"]).with_columns(time=times).drop_nulls("time")
+        table = pl.concat([rest, table], how="diagonal")
+        if table.is_empty():
+            continue
+        gap = table["time"].diff()
+        # With up to 32 GPUs, the longest 3% of gaps are sleeps.
+        sleep = gap.quantile(0.97, "higher") or 0
+        burst = (gap > sleep / 2).fill_null(True).cum_sum()
+        sizes = burst.rle().struct.field("len")
+        count = count or sizes.mode().max()  # type: ignore[assignment]
+        if sleep <= 0 or (gap < 0).sum() > len(gap) / 100 or (sizes == count).sum() < 0.6 * len(sizes):
+            raise UserError(_ADD_INDEX)
+        intake.remark(f"No column names the GPU, so the timestamps were used to tell {count} apart.")
+
+        # A slow query splits a burst, so the rows between two whole bursts are counted through.
+        whole = pl.len().over(burst) == count
+        table = table.with_columns(stretch=pl.when(whole).then(burst).otherwise(0).rle_id())
+        table = table.with_columns(index=pl.int_range(pl.len()).over("stretch") % count)
+        last = table["stretch"] == table["stretch"][-1]
+        rest = table.filter(last).drop("stretch", "index")
+        certain = table.filter(~last & (pl.len().over("stretch") % count == 0))
+        intake.drop("rows whose GPU is uncertain", len(table) - len(rest) - len(certain))
+        yield certain.drop("stretch")
+    if count:
+        yield rest.with_columns(index=pl.int_range(pl.len()) % count)

@@ -1,0 +1,27 @@
+"""Which sources are the same GPU."""
+
+import polars as pl
+
+from gpuwatch.model.telemetry import GPUS
+
+
+def identify(sources: pl.DataFrame) -> pl.DataFrame:
+    """Add `gpu`, the key. A source that gives part of a GPU's identity takes the rest from the others."""
+
+    def borrow(column: str, *same: str) -> pl.Expr:
+        known = pl.col(column).drop_nulls()
+        agreed = pl.when(known.n_unique() == 1).then(known.first()).over(same)
+        return pl.coalesce(column, pl.when(pl.col(same[-1]).is_not_null()).then(agreed))
+
+    slot = pl.concat_str("node", pl.coalesce(pl.col("index").cast(pl.String), "address"), separator="/")
+    return (
+        sources.with_columns(borrow("uuid", "node", "address"), borrow("index", "node", "address"))
+        .with_columns(borrow("uuid", "node", "index"))
+        .with_columns(gpu=pl.coalesce("uuid", slot))
+    )
+
+
+def roster(sources: pl.DataFrame) -> pl.DataFrame:
+    """The GPUS table of identified sources. Where they disagree, the last one wins."""
+    described = sources.group_by("gpu").agg(pl.col(*GPUS.names()[1:]).drop_nulls().last())
+    return described.sort("node", "index", "gpu")

@@ -1,0 +1,107 @@
+"""What other people's columns, metrics and labels are called here."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from gpuwatch.model.signals import SIGNALS, Name
+
+DCGM = "DCGM_FI_"
+
+# For each role, the names that can fill it, best first.
+ROLES = {
+    "time": ("timeUtc", "timestamp", "datetime", "time", "ts", "date"),
+    "metric": ("__name__", "metric", "metric_name"),
+    "value": ("value",),
+    "node": ("kubernetes_node", "node", "node_name", "Hostname", "host"),
+    "target": ("instance",),
+    "index": ("gpu", "index", "gpu_index", "gpu_id"),
+    "uuid": ("UUID", "gpu_uuid"),
+    "address": ("pci_bus_id", "gpu_bus_id"),
+    "model": ("modelName", "gpu_name", "model", "name"),
+    "slice": ("GPU_I_ID",),
+    # Never plain `job`, which Prometheus sets to the scrape job.
+    "hpc_job": ("hpc_job", "job_id", "slurm_job_id"),
+    "exported_pod": ("exported_pod",),
+    "exported_namespace": ("exported_namespace",),
+    "pod": ("pod_name", "pod"),
+    "namespace": ("pod_namespace", "namespace"),
+    "container": ("container_name", "container"),
+}
+LABELS = tuple(role for role in ROLES if role not in ("time", "metric", "value"))
+
+# dcgm-exporter 1.x wrote `dcgm_` and the classic name in lower case, but for these.
+_FIRST_NAMES = {
+    "utilization": "dcgm_gpu_utilization",
+    "copy_utilization": "dcgm_mem_copy_utilization",
+    "encoder_utilization": "dcgm_enc_utilization",
+    "decoder_utilization": "dcgm_dec_utilization",
+    "memory_clock": "dcgm_memory_clock",
+}
+_UNIT = re.compile(r"[\[(]([^\])]*)[\])]\s*$")
+
+
+def fold(name: str) -> str:
+    """A name without its unit, case or punctuation."""
+    return re.sub(r"[^a-z0-9]", "", _UNIT.sub("", name).lower())
+
+
+def unit(column: str) -> str | None:
+    match = _UNIT.search(column)
+    return match[1].strip() if match else None
+
+
+def _metrics() -> Iterator[tuple[str, Name]]:
+    for signal in SIGNALS.values():
+        for classic in filter(None, (signal.classic, *signal.aliases)):
+            yield DCGM + classic, Name(signal.name)
+            yield (
+                classic.replace("DEV_", "dcgm_").replace("PROF_", "dcgm_fi_prof_").lower(),
+                Name(signal.name),
+            )
+        if signal.renamed:
+            yield DCGM + signal.renamed.name, Name(signal.name, signal.renamed.scale)
+        if signal.name in _FIRST_NAMES:
+            yield _FIRST_NAMES[signal.name], Name(signal.name)
+        yield f"gpuwatch_{signal.name}", Name(signal.name)
+
+
+# Each metric's signal and scale. Client libraries add `_total` to a counter's name.
+METRICS = {
+    metric + suffix: meaning
+    for metric, meaning in _metrics()
+    for suffix in (("", "_total") if SIGNALS[meaning.name].counter else ("",))
+}
+_COLUMNS = {fold(metric): meaning for metric, meaning in METRICS.items()} | {
+    fold(name): Name(signal.name) for signal in SIGNALS.values() for name in (*signal.smi, signal.name)
+}
+_RANKS = {name: rank for rank, name in enumerate(_COLUMNS)}
+
+
+def signals_in(columns: Iterable[str]) -> dict[str, Name]:
+    """The columns that hold a signal. Where two hold the same one, the better comes first."""
+    known = [column for column in columns if fold(column) in _COLUMNS]
+    return {column: _COLUMNS[fold(column)] for column in sorted(known, key=lambda c: _RANKS[fold(c)])}
+
+
+def roles_in(columns: Iterable[str]) -> dict[str, list[str]]:
+    """The columns that can fill each role, best first."""
+    folded = [(fold(column), column) for column in columns]
+    found = {
+        role: [
+            column for wanted in dict.fromkeys(map(fold, names)) for name, column in folded if name == wanted
+        ]
+        for role, names in ROLES.items()
+    }
+    return {role: columns for role, columns in found.items() if columns}
+
+
+def wanted(columns: Iterable[str]) -> list[str]:
+    """The columns worth reading."""
+    columns = list(columns)
+    known = {*signals_in(columns), *(column for found in roles_in(columns).values() for column in found)}
+    return [column for column in columns if column in known]
+
+
+def is_telemetry(columns: Iterable[str]) -> bool:
+    columns = list(columns)
+    return bool(signals_in(columns)) or {"metric", "value"} <= roles_in(columns).keys()

@@ -1,0 +1,75 @@
+"""Cells of text as numbers, however the tool or the spreadsheet wrote them."""
+
+import polars as pl
+
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.model.errors import UserError
+
+_ABSENT = r"^(|-|#?n/?a|nan|null|err!|\[.*\]|<<<.*>>>|not supported|gpu is lost|unknown error)$"
+_UNIT = r"(%|w|mib|mb|mhz|°?c)$"
+# nvidia-smi's flags, then its recovery actions.
+_WORDS = {
+    **dict.fromkeys(("no", "false", "disabled", "none"), 0),
+    **dict.fromkeys(("yes", "true", "enabled", "reset"), 1),
+    "reboot": 2,
+    "drain p2p": 3,
+    "drain and reset": 4,
+}
+
+
+def parse_numbers(table: pl.DataFrame, intake: Intake) -> pl.DataFrame:
+    """Every column as Float64. A cell that holds no number becomes null."""
+    numbers = table.select(pl.all().cast(pl.Float64, strict=False))
+    spelled = [name for name in table.columns if numbers[name].null_count() > table[name].null_count()]
+    if not spelled:
+        return numbers
+    texts = [name for name, dtype in table.schema.items() if dtype == pl.String]
+    cells = pl.concat([table[name].unique().drop_nulls() for name in texts]).unique()
+    values = _parse(cells)
+    unreadable = cells.filter(values.is_null() & ~_plain(cells).str.contains(_ABSENT)).implode()
+    intake.drop("cells that are not numbers", sum(table[name].is_in(unreadable).sum() for name in texts))
+    return numbers.with_columns(table.select(pl.col(texts).replace_strict(cells, values, default=None)))
+
+
+def _plain(cells: pl.Series) -> pl.Series:
+    return cells.str.strip_chars().str.strip_chars("\"'").str.to_lowercase()
+
+
+def _parse(cells: pl.Series) -> pl.Series:
+    plain = _plain(cells)
+    digits = plain.str.replace(_UNIT, "").str.replace_all(r"[\s'’]", "").str.replace("−", "-")  # noqa: RUF001
+    if _has_decimal_comma(digits):
+        grouped = r"^-?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$", ".", ","
+    else:
+        grouped = r"^-?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?$", ",", ","
+    pattern, thousands, comma = grouped
+    number = pl.col("digits")
+    ungrouped = pl.when(number.str.contains(pattern)).then(
+        number.str.replace_all(thousands, "", literal=True)
+    )
+    return (
+        pl.DataFrame({"digits": digits, "plain": plain})
+        .select(
+            pl.coalesce(
+                ungrouped.otherwise(number).str.replace(comma, ".").cast(pl.Float64, strict=False),
+                pl.col("plain").str.extract("^0x([0-9a-f]+)$").str.to_integer(base=16, strict=False),
+                pl.col("plain").replace_strict(_WORDS, default=None),
+            )
+        )
+        .to_series()
+    )
+
+
+def _has_decimal_comma(digits: pl.Series) -> bool:
+    """`1,234` means nothing alone, so the table's other numbers decide."""
+    unclear = digits.str.contains(r"^-?[1-9]\d{0,2}[.,]\d{3}$")
+    clear = digits.filter(~unclear)
+    commas = clear.str.contains(r"^-?[\d.]+,\d+(e[-+]?\d+)?$").any()
+    points = clear.str.contains(r"^-?[\d,]+\.\d+(e[-+]?\d+)?$|^\d+(,\d{3}){2,}$").any()
+    doubtful = digits.filter(unclear & digits.str.contains(","))
+    if commas == points and len(doubtful):
+        raise UserError(
+            f"the comma in {doubtful[0]!r} could mark decimals or thousands; "
+            "save the numbers with a decimal point and no thousands separator"
+        )
+    return commas and not points

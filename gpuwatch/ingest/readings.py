@@ -1,0 +1,140 @@
+"""Any table, wide or long, as readings: our names, our units, and only values that can be true."""
+
+from dataclasses import dataclass
+from zlib import crc32
+
+import polars as pl
+
+from gpuwatch.ingest import names
+from gpuwatch.ingest.clock import parse_times
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.ingest.labels import describe
+from gpuwatch.ingest.numbers import parse_numbers
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.signals import SIGNALS, Name
+
+# DCGM marks a missing value with the first few numbers from a base, one for each type.
+_BLANK_INT32, _BLANK_DOUBLE, _BLANK_INT64 = float(0x7FFFFFF0), 2.0**47, 9.2e18
+_SAME_UNIT = {"mb": "mib", "c": "°c"}
+
+
+@dataclass(frozen=True)
+class Readings:
+    """A source is one set of labels. It is a GPU, or a part or a copy of one."""
+
+    sources: pl.DataFrame
+    rows: pl.DataFrame
+    """`time`, `source` and a column for each signal."""
+
+
+def normalise(table: pl.DataFrame, origin: str, intake: Intake) -> Readings:
+    roles = names.roles_in(table.columns)
+    long = "metric" in roles and "value" in roles
+    if long:
+        table = _known_metrics(table, roles["metric"][0])
+    labels = list(dict.fromkeys(column for role in names.LABELS for column in roles.get(role, ())))
+    if roles.keys().isdisjoint({"index", "uuid", "address"}):
+        raise UserError("no column says which GPU a row is about; add one named gpu, index or uuid")
+    seed = crc32(repr((origin, labels)).encode())
+    table = table.with_columns(table.select(labels).hash_rows(seed).alias("source"))
+    sources = describe(
+        table.select("source", *labels).filter(table["source"].is_first_distinct()), roles, origin
+    )
+
+    keys = pl.DataFrame({"time": _times(table, roles, intake), "source": table["source"]})
+    if long:
+        values = parse_numbers(table.select(value=roles["value"][0]), intake)
+        rows = keys.with_columns(values["value"], metric=table[roles["metric"][0]])
+        rows = rows.pivot("metric", index=["time", "source"], values="value", aggregate_function="max")
+    else:
+        rows = keys.with_columns(parse_numbers(table.select(*names.signals_in(table.columns)), intake))
+    rows = _signals(rows, intake)
+
+    unnamed = pl.all_horizontal(pl.col("index", "uuid", "address").is_null())
+    if len(strays := sources.filter(unnamed)):
+        stray = rows["source"].is_in(strays["source"].implode())
+        intake.drop("rows that name no GPU", stray.sum())
+        rows = rows.filter(~stray)
+    intake.drop("rows with no readable time", rows["time"].null_count())
+    rows = rows.drop_nulls("time")
+    return Readings(sources.filter(~unnamed, pl.col("source").is_in(rows["source"].unique().implode())), rows)
+
+
+def _known_metrics(table: pl.DataFrame, column: str) -> pl.DataFrame:
+    """Bare names do not count here: `up` is about a scrape."""
+    table = table.with_columns(pl.col(column).cast(pl.String))
+    metrics = names.signals_in(table[column].unique().drop_nulls())
+    known = [metric for metric in metrics if metric.strip().lower() != "up"]
+    return table.filter(pl.col(column).is_in(known))
+
+
+def _times(table: pl.DataFrame, roles: dict[str, list[str]], intake: Intake) -> pl.Series:
+    if "time" not in roles:
+        raise UserError("no column gives the time; add one named timestamp")
+    column, *others = roles["time"]
+    cells = table[column]
+    if names.fold(column) == "time" and others and names.fold(others[-1]) == "date":
+        cells = table[others[-1]].cast(pl.String) + " " + cells.cast(pl.String)
+    times = parse_times(cells, "UTC" if "utc" in column.lower() else intake.zone, intake)
+    if cells.count() > 1 and not times.count():
+        raise UserError(
+            f"cannot read {str(cells.drop_nulls()[0])[:60]!r} as a time; "
+            "write times like 2026-01-31 14:05:00, or as Unix time"
+        )
+    return times
+
+
+def _signals(rows: pl.DataFrame, intake: Intake) -> pl.DataFrame:
+    """Rename and scale the signal columns, and keep the rows that still hold a reading."""
+    meanings = names.signals_in(rows.columns)
+    signals: dict[str, pl.Series] = {}
+    for column, meaning in meanings.items():
+        _check_unit(column, meaning)
+        values = rows[column]
+        if meaning.scale != 1:
+            values = rows.select(_in_our_unit(column, meanings)).to_series()
+        values = _possible(values, rows[column], meaning.name, intake)
+        if values.count():
+            earlier = signals.get(meaning.name)
+            signals[meaning.name] = values if earlier is None else earlier.fill_null(values)
+    rows = rows.select("time", "source").with_columns(**signals)
+    if any(not values.has_nulls() for values in signals.values()):
+        return rows
+    return rows.filter(pl.any_horizontal(False, pl.col(*signals, "^$").is_not_null()))
+
+
+def _check_unit(column: str, meaning: Name) -> None:
+    unit, ours = (names.unit(column) or "").lower(), SIGNALS[meaning.name].unit
+    if unit and meaning.scale == 1 and _SAME_UNIT.get(unit, unit) != ours.lower():
+        raise UserError(f"the column {column!r} has to be in {ours}")
+
+
+def _in_our_unit(column: str, meanings: dict[str, Name]) -> pl.Expr:
+    value, meaning = pl.col(column), meanings[column]
+    scaled = (value / meaning.scale).round(6)
+    if SIGNALS[meaning.name].unit != "%":
+        return scaled
+    # Before dcgm-exporter 4.9, a name that ends in _RATIO could hold whole percentages. Only 1 reads both
+    # ways. It is 1% from a source that shows other percentages, or other units that 4.9 did away with.
+    percent = (value > 1) & (value == value.round())
+    old_units = [
+        pl.col(other).is_not_null()
+        for other, name in meanings.items()
+        if name.scale == 1 and (SIGNALS[name.name].renamed or name).scale != 1
+    ]
+    fractions = value.is_between(0, 1, closed="none").any()
+    old = (pl.any_horizontal(percent, *old_units).any() & ~fractions).over("source")
+    return pl.when(percent | old).then(value).otherwise(scaled)
+
+
+def _possible(values: pl.Series, raw: pl.Series, name: str, intake: Intake) -> pl.Series:
+    maximum = SIGNALS[name].maximum
+    if raw.is_between(0, _BLANK_INT32, closed="left").all() and (values <= maximum).all():
+        return values
+    blank = raw.is_nan() | (raw.is_finite() & (raw >= _BLANK_INT64))
+    for base in (_BLANK_INT32, _BLANK_DOUBLE):
+        blank |= raw.is_between(base, base + 3)
+    impossible = ~blank & ~(values.is_finite() & values.is_between(0, maximum))
+    intake.drop("blank readings", blank.sum())
+    intake.drop(f"impossible {name.replace('_', ' ')} readings", impossible.sum())
+    return values.set((blank | impossible).fill_null(False), None)
