@@ -175,7 +175,7 @@ class Sensors:
     @cached_property
     def _memory(self) -> Floats:
         held = self._level("memory") * (1 + self._trait("buffers", 0.01))
-        return (held.clip(0, 0.99) * self._model.memory).round()
+        return np.asarray(held.clip(0, 0.99) * self._model.memory).round()
 
 
 def _on_all(level: Floats) -> Floats:

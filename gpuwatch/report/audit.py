@@ -1,0 +1,83 @@
+"""Gathers what the engine says about a recording."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import polars as pl
+
+from gpuwatch.analysis.engine import Outcome
+from gpuwatch.model.finding import Finding
+from gpuwatch.model.states import State
+from gpuwatch.model.telemetry import GPUS
+from gpuwatch.model.time import HOUR, MINUTE
+from gpuwatch.report.timeline import CHARTED, Overview, Scenes
+from gpuwatch.report.wording import LOST, SEVERITIES
+
+
+class Audit:
+    def __init__(self, *, charts: bool = True) -> None:
+        """Without `charts`, nothing is kept that only the HTML page needs."""
+        self.findings: dict[str, Finding] = {}
+        self.notes: list[str] = []
+        self.gpus = GPUS.to_frame()
+        self.span: tuple[int, int] | None = None
+        self.states, self.signals, self.scenes = Overview("state"), Overview(), Scenes()
+        self._charts = charts
+        self._time_by_job: dict[str | None, Counter[State]] = defaultdict(Counter)
+
+    def add(self, outcome: Outcome, gpus: pl.DataFrame) -> None:
+        self.gpus = gpus
+        self.findings.update((finding.id, finding) for finding in outcome.findings)
+        accounts = outcome.accounts
+        if not accounts.is_empty():
+            first, last = accounts.select(first=pl.min("time"), last=pl.max("time") + MINUTE).row(0)
+            self.span = (min(first, self.span[0]), max(last, self.span[1])) if self.span else (first, last)
+        for job, state, duration in accounts.group_by("job", "state").agg(pl.sum("duration")).rows():
+            self._time_by_job[job][State(state)] += duration
+        if self._charts:
+            charted = pl.col(CHARTED)
+            self.states.add(accounts, gpus.height, pl.sum("duration"))
+            self.signals.add(
+                outcome.minutes, gpus.height, charted.sum(), charted.count().name.suffix(" count")
+            )
+            self.scenes.add(outcome.minutes, outcome.findings, gpus)
+
+    def gpu_hours(self) -> dict[State, float]:
+        return _hours(self._time_by_job.values())
+
+    def costliest_jobs(self, count: int) -> list[tuple[str, dict[State, float]]]:
+        """The jobs that lost the most GPU-hours, and their hours. A loss under 1% is not worth naming."""
+        lost = Counter(
+            {
+                job: loss
+                for job, times in sorted(self._time_by_job.items(), key=lambda item: item[0] or "")
+                if job is not None and (loss := sum(times[state] for state in LOST)) > times.total() / 100
+            }
+        )
+        return [(job, _hours([self._time_by_job[job]])) for job, _ in lost.most_common(count)]
+
+    def end_of(self, finding: Finding) -> int:
+        return finding.resolved_at or max(finding.detected_at, self.span[1] if self.span else 0)
+
+    def worst_first(self) -> list[Finding]:
+        def rank(finding: Finding) -> tuple[int, int, str]:
+            reach = (self.end_of(finding) - finding.since) * len(finding.gpus)
+            return SEVERITIES.index(finding.severity), -reach, finding.id
+
+        return sorted(self.findings.values(), key=rank)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = sorted(self.findings.values(), key=lambda finding: (finding.detected_at, finding.id))
+        return {
+            "findings": [finding.to_json() for finding in findings],
+            "gpu_hours": {state.value: round(hours, 4) for state, hours in self.gpu_hours().items()},
+            "notes": self.notes,
+        }
+
+
+def _hours(jobs: Iterable[Counter[State]]) -> dict[State, float]:
+    total: Counter[State] = Counter()
+    for times in jobs:
+        total.update(times)
+    return {state: total[state] / HOUR for state in State}

@@ -1,0 +1,154 @@
+"""For each finding, the culprits beside their peers, as SVG paths."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gpuwatch.model.finding import Finding, Kind
+from gpuwatch.model.time import MINUTE
+from gpuwatch.report.audit import Audit
+from gpuwatch.report.axes import round_top, time_ticks
+from gpuwatch.report.timeline import CHARTED
+
+WIDTH, HEIGHT = 600, 200
+_MOST_POINTS = 150
+_PANELS = 3
+_TITLES = {
+    "utilization": "Utilisation, %",
+    "copy_utilization": "Memory traffic, %",
+    "power": "Power, W",
+    "temperature": "Temperature, °C",
+    "memory_temperature": "Memory temperature, °C",
+    "sm_clock": "SM clock, MHz",
+    "memory_used": "Memory used, GiB",
+}
+# The signals that tell each story, best first. The usual ones stand in for any that the recording lacks.
+_USUAL = ("utilization", "power", "memory_used")
+_STORIES = {
+    Kind.HANG: ("utilization", "power", "copy_utilization"),
+    Kind.STALL: ("utilization", "power", "copy_utilization"),
+    "thermal": ("temperature", "sm_clock", "utilization"),
+    "clock": ("sm_clock", "utilization", "power"),
+    "power": ("sm_clock", "power", "utilization"),
+    "temperature": ("temperature", "power", "sm_clock"),
+    "memory_temperature": ("memory_temperature", "temperature", "power"),
+    "sm_clock": ("sm_clock", "power", "utilization"),
+}
+
+_Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A group of GPUs: a line for their median, in a band from their lowest to their highest."""
+
+    line: str
+    band: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    top: float
+    culprits: Trace
+    peers: Trace
+
+
+@dataclass(frozen=True)
+class Chart:
+    panels: list[Panel]
+    ticks: list[tuple[float, str]]
+    peers: str | None
+    """Whose the peers are, if there are any: the job's or the node's."""
+    since: float
+    detected: float
+    until: float
+    """Places from 0 to 1."""
+
+
+class Charts:
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+        means = [(pl.col(name) / pl.col(f"{name} count")).fill_nan(None) for name in CHARTED]
+        self._overview = audit.signals.table().select("time", "gpu", *means).sort("time")
+
+    def of(self, finding: Finding) -> Chart | None:
+        scene, until = self._audit.scenes[finding], self._audit.end_of(finding)
+        rows, width, start, end = self._frame(finding)
+        if rows.is_empty():
+            return None
+        story = _STORIES.get(finding.cause) or _STORIES.get(finding.kind, _USUAL)
+        signals = [name for name in dict.fromkeys((*story, *_USUAL)) if rows[name].count()][:_PANELS]
+        per_gpu = (
+            rows.with_columns(pl.col("memory_used") / 1024)
+            .group_by("gpu", point=(pl.col("time") - start) // width)
+            .agg(pl.mean(*signals))
+        )
+        points = -((start - end) // width)
+        culprit = pl.col("gpu").is_in(scene.culprits)
+        culprits, peers = (_spread(per_gpu.filter(side), signals, points) for side in (culprit, ~culprit))
+        xs = ((np.arange(points) + 0.5) * width / (end - start)).clip(0, 1) * WIDTH
+
+        def panel(name: str) -> Panel:
+            top = 100 if name.endswith("utilization") else round_top(per_gpu.select(pl.max(name)).item())
+            traces = (_trace(xs, HEIGHT * (1 - group[name] / top)) for group in (culprits, peers))
+            return Panel(_TITLES[name], top, *traces)
+
+        places = (np.array([finding.since, finding.detected_at, until]) - start) / (end - start)
+        peers_are = scene.peers_are if scene.peers else None
+        return Chart(
+            [*map(panel, signals)], time_ticks(start, end, 5), peers_are, *places.clip(0, 1).tolist()
+        )
+
+    def _frame(self, finding: Finding) -> tuple[pl.DataFrame, int, int, int]:
+        """The rows to draw, the time that one point covers, and the chart's start and end."""
+        scene, signals = self._audit.scenes[finding], self._audit.signals
+        until = self._audit.end_of(finding)
+        margin = max((until - finding.since) // 3, 20 * MINUTE)
+        start, end = max(finding.since - margin, signals.start), min(until + margin, signals.end)
+        close_up = scene.close_up
+        if close_up is not None and close_up.height and end - start < 40 * signals.width:
+            rows, width = close_up, MINUTE
+            start, end = max(start, scene.start), min(end, scene.end)
+        else:
+            rows, width = self._overview, signals.width
+            start, end = max(start - 3 * width, signals.start), min(end + 3 * width, signals.end)
+        start = start // width * width
+        return scene.cut(rows, start, end), width * -((start - end) // (width * _MOST_POINTS)), start, end
+
+
+def _spread(per_gpu: pl.DataFrame, signals: list[str], points: int) -> dict[str, _Values]:
+    """For each signal, the lowest, median and highest at each point, with NaN where there is no reading."""
+    values = pl.col(signals)
+    table = per_gpu.group_by("point").agg(
+        values.min().name.suffix(" low"), values.median(), values.max().name.suffix(" high")
+    )
+    spread = {name: np.full((3, points), np.nan) for name in signals}
+    for name in signals:
+        spread[name][:, table["point"].to_numpy()] = table[[f"{name} low", name, f"{name} high"]].to_numpy().T
+    return spread
+
+
+def _trace(xs: _Values, ys: _Values) -> Trace:
+    low, median, high = ys
+    line = band = ""
+    for run in _runs(np.isfinite(median)):
+        line += _path(xs[run], median[run]) + "h0"
+        if (low[run] != high[run]).any():
+            band += _path(np.append(xs[run], xs[run][::-1]), np.append(low[run], high[run][::-1])) + "z"
+    return Trace(line, band)
+
+
+def _runs(present: NDArray[np.bool_]) -> Iterator[slice]:
+    changes = np.flatnonzero(np.diff(present, prepend=False, append=False))
+    return (slice(first, last) for first, last in changes.reshape(-1, 2))
+
+
+def _path(xs: _Values, ys: _Values) -> str:
+    """Relative moves between whole numbers are the shortest to write."""
+    moves = np.diff(np.column_stack([xs, ys]).round().astype(int), axis=0, prepend=0)
+    first, *rest = (f"{dx} {dy}" for dx, dy in moves.tolist())
+    return f"M{first}l{' '.join(rest)}" if rest else f"M{first}"

@@ -1,0 +1,140 @@
+"""What the charts are drawn from, in memory that does not grow with the length of a recording."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import polars as pl
+
+from gpuwatch.model.finding import Finding, Kind
+from gpuwatch.model.time import HOUR, MINUTE
+
+CHARTED = (
+    "utilization",
+    "copy_utilization",
+    "power",
+    "temperature",
+    "memory_temperature",
+    "sm_clock",
+    "memory_used",
+)
+CULPRITS_SHOWN = 16
+
+_MOST_CELLS = 200_000
+_FEWEST_BUCKETS, _MOST_BUCKETS = 96, 480
+_PEERS_SHOWN = 32
+_CLOSE_UPS_A_KIND = 50
+_LOOK_BACK, _LOOK_AHEAD = 90 * MINUTE, HOUR
+
+
+class Overview:
+    """Sums by GPU and time bucket. Buckets double in width as the recording grows."""
+
+    def __init__(self, *keys: str) -> None:
+        self._keys = keys
+        self.width = MINUTE
+        self._parts: list[pl.DataFrame] = []
+        self._rows_when_merged = 0
+        self.start, self.end = 2**62, -(2**62)
+
+    def add(self, rows: pl.DataFrame, gpu_count: int, *sums: pl.Expr) -> None:
+        if rows.is_empty():
+            return
+        first, last = rows.select(first=pl.min("time"), last=pl.max("time")).row(0)
+        self.start, self.end = min(self.start, first), max(self.end, last + MINUTE)
+        buckets = min(max(_MOST_CELLS // gpu_count, _FEWEST_BUCKETS), _MOST_BUCKETS)
+        while self.end - self.start > buckets * self.width:
+            self.width *= 2
+        self._parts.append(self._sum(rows, *sums))
+        if sum(part.height for part in self._parts) > 1.5 * self._rows_when_merged + _MOST_CELLS:
+            self._parts = [self.table()]
+            self._rows_when_merged = self._parts[0].height
+
+    def table(self) -> pl.DataFrame:
+        return self._sum(pl.concat(self._parts), pl.exclude("time", "gpu", *self._keys).sum())
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def _sum(self, rows: pl.DataFrame, *sums: pl.Expr) -> pl.DataFrame:
+        return rows.group_by(pl.col("time") // self.width * self.width, "gpu", *self._keys).agg(*sums)
+
+
+@dataclass
+class Scene:
+    """The GPUs of a finding's charts and, if there was room to keep them, their minutes around it."""
+
+    culprits: list[str]
+    peers: list[str]
+    peers_are: str
+    start: int
+    end: int
+    close_up: pl.DataFrame | None = None
+
+    def cut(self, rows: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
+        """This scene's GPUs between two instants, from rows that are sorted by time."""
+        first, last = (rows["time"].search_sorted(instant, "left") for instant in (start, end))
+        return rows[first:last].filter(pl.col("gpu").is_in(self.culprits + self.peers))
+
+
+class Scenes:
+    """Keeps the minutes around each finding, since a week's overview would not show a short hang."""
+
+    def __init__(self) -> None:
+        self._scenes: dict[str, Scene] = {}
+        self._filming: list[Scene] = []
+        self._close_ups: Counter[Kind] = Counter()
+        self._recent = pl.DataFrame(schema={"time": pl.Int64, "gpu": pl.String, "job": pl.String})
+
+    def __getitem__(self, finding: Finding) -> Scene:
+        return self._scenes[finding.id]
+
+    def add(self, minutes: pl.DataFrame, findings: list[Finding], gpus: pl.DataFrame) -> None:
+        minutes = minutes.select("time", "gpu", "job", *CHARTED)
+        recent = pl.concat([self._recent, minutes], how="diagonal_relaxed")
+        if findings:
+            self._cast(findings, recent, gpus)
+        if recent.is_empty():
+            return
+        now = recent.select(pl.max("time")).item()
+        if self._filming:
+            recent = recent.sort("time")
+        for scene in self._filming:
+            scene.close_up = scene.cut(recent, scene.start, scene.end)
+        self._filming = [scene for scene in self._filming if scene.end > now]
+        self._recent = recent.filter(pl.col("time") >= now - _LOOK_BACK - _LOOK_AHEAD)
+
+    def _cast(self, findings: list[Finding], recent: pl.DataFrame, gpus: pl.DataFrame) -> None:
+        """Choose each finding's culprits and peers: the rest of its job, or else of its node."""
+        keys = {
+            (node, index, uuid): key
+            for key, node, index, uuid in gpus.select("gpu", "node", "index", "uuid").rows()
+        }
+        on_node = dict(gpus.sort("index").group_by("node").agg("gpu").rows())
+        jobs = list({finding.job for finding in findings if finding.job})
+        held = recent.filter(pl.col("job").is_in(jobs)).select("job", "gpu").unique().sort("gpu")
+        in_job = dict(held.group_by("job").agg("gpu").rows())
+        for finding in findings:
+            named = [
+                keys[known] for gpu in finding.gpus if (known := (gpu.node, gpu.index, gpu.uuid)) in keys
+            ]
+            if scene := self._scenes.get(finding.id):
+                scene.culprits = named[:CULPRITS_SHOWN]
+                scene.peers = [key for key in scene.peers if key not in named]
+                continue
+            blamed = set(named)
+            peers, peers_are = [key for key in in_job.get(finding.job, ()) if key not in blamed], "job"
+            if not peers and finding.gpus:
+                neighbours = on_node.get(finding.gpus[0].node, ())
+                peers, peers_are = [key for key in neighbours if key not in blamed], "node"
+            minute = finding.detected_at // MINUTE * MINUTE
+            scene = Scene(
+                named[:CULPRITS_SHOWN],
+                peers[:_PEERS_SHOWN],
+                peers_are,
+                minute - _LOOK_BACK,
+                minute + _LOOK_AHEAD,
+            )
+            self._scenes[finding.id] = scene
+            if self._close_ups[finding.kind] < _CLOSE_UPS_A_KIND:
+                self._close_ups[finding.kind] += 1
+                self._filming.append(scene)

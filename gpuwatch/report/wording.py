@@ -1,0 +1,74 @@
+"""The words that the terminal report and the page share."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from itertools import groupby
+
+from gpuwatch.model.finding import Gpu, Severity
+from gpuwatch.model.states import State
+from gpuwatch.model.time import SECOND
+
+SEVERITIES = (Severity.CRITICAL, Severity.WARNING, Severity.INFO)
+LOST = (State.IDLE, State.STARVED, State.WAITING, State.STALLED, State.HUNG, State.FAULTED)
+MEANINGS = {
+    State.PRODUCTIVE: "doing useful work",
+    State.STARTING: "loading at a job's start",
+    State.IDLE: "held, with no work",
+    State.STARVED: "short of input",
+    State.WAITING: "held back by one slow GPU",
+    State.STALLED: "paused, as for a checkpoint",
+    State.HUNG: "stuck in a collective",
+    State.FAULTED: "broken, or stopped by a broken peer",
+    State.UNALLOCATED: "not held by any job",
+    State.UNKNOWN: "no data",
+}
+
+_NODES_NAMED = 3
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def hours(amount: float) -> str:
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2f}"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def moment(instant: int) -> str:
+    return datetime.fromtimestamp(instant // SECOND, UTC).strftime("%Y-%m-%d %H:%M")
+
+
+def lost_hours(gpu_hours: Mapping[State, float]) -> float:
+    return sum(gpu_hours[state] for state in LOST)
+
+
+def headline(gpu_hours: Mapping[State, float]) -> str:
+    total, lost = sum(gpu_hours.values()), lost_hours(gpu_hours)
+    if not total:
+        return "No GPU time was recorded"
+    if not lost:
+        return f"None of {hours(total)} GPU-hours was found to be lost"
+    return f"{hours(lost)} of {hours(total)} GPU-hours lost ({percent(lost / total)})"
+
+
+def name_gpus(gpus: Iterable[Gpu]) -> str:
+    """Such as `n00/0-3,6, n01/2 and 16 more`."""
+    by_node: dict[str, list[Gpu]] = defaultdict(list)
+    for gpu in gpus:
+        by_node[gpu.node].append(gpu)
+    nodes = sorted(by_node)
+    named = ", ".join(f"{node}/{_slots(by_node[node])}" for node in nodes[:_NODES_NAMED])
+    others = sum(len(by_node[node]) for node in nodes[_NODES_NAMED:])
+    return f"{named} and {others:,} more" if others else named
+
+
+def _slots(gpus: list[Gpu]) -> str:
+    indices = sorted({gpu.index for gpu in gpus if gpu.index is not None})
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0])]
+    ranges = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(ranges + [gpu.uuid or "?" for gpu in gpus if gpu.index is None])
