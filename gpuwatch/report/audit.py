@@ -11,8 +11,8 @@ from gpuwatch.model.finding import Finding
 from gpuwatch.model.states import State
 from gpuwatch.model.telemetry import GPUS
 from gpuwatch.model.time import HOUR, MINUTE
-from gpuwatch.report.timeline import CHARTED, Overview, Scenes
-from gpuwatch.report.wording import LOST, SEVERITIES
+from gpuwatch.report.timeline import CHARTED, Overview, Scenes, spread
+from gpuwatch.report.wording import HOURS_LOST, LOST, SEVERITIES
 
 
 class Audit:
@@ -29,19 +29,28 @@ class Audit:
     def add(self, outcome: Outcome, gpus: pl.DataFrame) -> None:
         self.gpus = gpus
         self.findings.update((finding.id, finding) for finding in outcome.findings)
-        accounts = outcome.accounts
-        if not accounts.is_empty():
-            first, last = accounts.select(first=pl.min("time"), last=pl.max("time") + MINUTE).row(0)
-            self.span = (min(first, self.span[0]), max(last, self.span[1])) if self.span else (first, last)
+        if not outcome.accounts.is_empty():
+            self._add_accounts(outcome.accounts)
+        if self._charts:
+            self._add_minutes(outcome.minutes)
+            self.scenes.add(outcome.minutes, outcome.findings, gpus)
+
+    def _add_accounts(self, accounts: pl.DataFrame) -> None:
+        ends = pl.col("time") + pl.col("duration").clip(MINUTE)
+        start, end = accounts.select(start=pl.min("time"), end=ends.max()).row(0)
+        self.span = (min(start, self.span[0]), max(end, self.span[1])) if self.span else (start, end)
         for job, state, duration in accounts.group_by("job", "state").agg(pl.sum("duration")).rows():
             self._time_by_job[job][State(state)] += duration
         if self._charts:
+            self.states.cover(start, end, self.gpus.height)
+            self.states.add(spread(accounts, self.states.width), pl.sum("duration"))
+
+    def _add_minutes(self, minutes: pl.DataFrame) -> None:
+        if not minutes.is_empty():
+            start, end = minutes.select(start=pl.min("time"), end=pl.max("time") + MINUTE).row(0)
             charted = pl.col(CHARTED)
-            self.states.add(accounts, gpus.height, pl.sum("duration"))
-            self.signals.add(
-                outcome.minutes, gpus.height, charted.sum(), charted.count().name.suffix(" count")
-            )
-            self.scenes.add(outcome.minutes, outcome.findings, gpus)
+            self.signals.cover(start, end, self.gpus.height)
+            self.signals.add(minutes, charted.sum(), charted.count().name.suffix(" count"))
 
     def gpu_hours(self) -> dict[State, float]:
         return _hours(self._time_by_job.values())
@@ -61,9 +70,9 @@ class Audit:
         return finding.resolved_at or max(finding.detected_at, self.span[1] if self.span else 0)
 
     def worst_first(self) -> list[Finding]:
-        def rank(finding: Finding) -> tuple[int, int, str]:
-            reach = (self.end_of(finding) - finding.since) * len(finding.gpus)
-            return SEVERITIES.index(finding.severity), -reach, finding.id
+        def rank(finding: Finding) -> tuple[int, float, int, str]:
+            lost = finding.evidence.get(HOURS_LOST, 0)
+            return SEVERITIES.index(finding.severity), -lost, finding.since, finding.id
 
         return sorted(self.findings.values(), key=rank)
 

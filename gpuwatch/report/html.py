@@ -15,31 +15,38 @@ _FINDINGS_CHARTED = 200
 _JOBS_SHOWN = 10
 
 
-def render(audit: Audit) -> str:
-    environment = Environment(
+def environment() -> Environment:
+    templates = Environment(
         loader=PackageLoader("gpuwatch.report", "page"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters.update(duration=format_duration, evidence=_evidence)
-    environment.globals.update(wording=wording, time_ticks=time_ticks, states=list(State), canvas=charts)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters.update(duration=format_duration, evidence=_evidence)
+    templates.globals.update(wording=wording, time_ticks=time_ticks, states=list(State), canvas=charts)
+    return templates
 
+
+def render(audit: Audit) -> str:
     findings = audit.worst_first()
     drawn = {}
     if audit.signals:
         drawer = charts.Charts(audit)
         drawn = {finding.id: drawer.of(finding) for finding in findings[:_FINDINGS_CHARTED]}
-    return environment.get_template("report.html").render(
-        audit=audit,
-        gpu_hours=audit.gpu_hours(),
-        jobs=audit.costliest_jobs(_JOBS_SHOWN),
-        map=state_map(audit) if audit.states else None,
-        findings=findings,
-        charts=drawn,
-        charted=_FINDINGS_CHARTED,
+    return (
+        environment()
+        .get_template("report.html")
+        .render(
+            audit=audit,
+            gpu_hours=audit.gpu_hours(),
+            jobs=audit.costliest_jobs(_JOBS_SHOWN),
+            map=state_map(audit) if audit.states else None,
+            findings=findings,
+            charts=drawn,
+            charted=_FINDINGS_CHARTED,
+        )
     )
 
 

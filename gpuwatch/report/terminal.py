@@ -126,6 +126,8 @@ def _print_finding(console: Console, finding: dict[str, Any], label: str, *, adv
         title += _plain(f", {'inferred ' * finding['job_inferred']}job {finding['job']}", "not bold")
     since, resolved = _instant(finding["since"]), finding["resolved_at"]
     ending = f"for {format_duration(_instant(resolved) - since)}" if resolved else "still open"
+    if lost := finding["evidence"].get(wording.HOURS_LOST):
+        ending += f", {wording.hours(lost)} GPU-hours lost"
 
     table = Table.grid(padding=(0, 1))
     table.add_column(min_width=len(Severity.CRITICAL))

@@ -26,6 +26,24 @@ _CLOSE_UPS_A_KIND = 50
 _LOOK_BACK, _LOOK_AHEAD = 90 * MINUTE, HOUR
 
 
+def spread(accounts: pl.DataFrame, width: int) -> pl.DataFrame:
+    """Split each row that is a whole gap in the data over the buckets that it covers."""
+    time, bucket, is_gap = pl.col("time"), pl.col("bucket"), pl.col("duration") > MINUTE
+    end = time + pl.col("duration")
+    pieces = (
+        accounts.filter(is_gap)
+        .with_columns(bucket=pl.int_ranges(time // width * width, end, width))
+        .explode("bucket")
+        .with_columns(
+            time=bucket, duration=pl.min_horizontal(end, bucket + width) - pl.max_horizontal(time, bucket)
+        )
+        .drop("bucket")
+    )
+    return (
+        pl.concat([accounts.filter(~is_gap), pieces], how="vertical_relaxed") if pieces.height else accounts
+    )
+
+
 class Overview:
     """Sums by GPU and time bucket. Buckets double in width as the recording grows."""
 
@@ -36,14 +54,13 @@ class Overview:
         self._rows_when_merged = 0
         self.start, self.end = 2**62, -(2**62)
 
-    def add(self, rows: pl.DataFrame, gpu_count: int, *sums: pl.Expr) -> None:
-        if rows.is_empty():
-            return
-        first, last = rows.select(first=pl.min("time"), last=pl.max("time")).row(0)
-        self.start, self.end = min(self.start, first), max(self.end, last + MINUTE)
+    def cover(self, start: int, end: int, gpu_count: int) -> None:
+        self.start, self.end = min(self.start, start), max(self.end, end)
         buckets = min(max(_MOST_CELLS // gpu_count, _FEWEST_BUCKETS), _MOST_BUCKETS)
         while self.end - self.start > buckets * self.width:
             self.width *= 2
+
+    def add(self, rows: pl.DataFrame, *sums: pl.Expr) -> None:
         self._parts.append(self._sum(rows, *sums))
         if sum(part.height for part in self._parts) > 1.5 * self._rows_when_merged + _MOST_CELLS:
             self._parts = [self.table()]

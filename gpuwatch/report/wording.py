@@ -10,6 +10,8 @@ from gpuwatch.model.states import State
 from gpuwatch.model.time import SECOND
 
 SEVERITIES = (Severity.CRITICAL, Severity.WARNING, Severity.INFO)
+HOURS_LOST = "gpu_hours_lost"
+"""The piece of evidence that says what a finding cost."""
 LOST = (State.IDLE, State.STARVED, State.WAITING, State.STALLED, State.HUNG, State.FAULTED)
 MEANINGS = {
     State.PRODUCTIVE: "doing useful work",
