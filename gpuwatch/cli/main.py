@@ -7,7 +7,7 @@ import typer
 
 from gpuwatch.model.errors import UserError
 
-# Each is a module beside this one, with a function named `command`.
+# Each is a module beside this one, with a function named `command` and perhaps its own `Command` parser.
 COMMANDS = ("run", "demo", "analyze", "status", "exporter", "analyzer", "doctor")
 
 
@@ -19,7 +19,8 @@ def build(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
         """Find the GPUs that are not doing useful work, why, and what it costs."""
 
     for name in names:
-        app.command(name)(import_module(f"gpuwatch.cli.{name}").command)
+        module = import_module(f"gpuwatch.cli.{name}")
+        app.command(name, cls=getattr(module, "Command", None))(module.command)
     return app
 
 

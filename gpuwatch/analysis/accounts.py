@@ -1,0 +1,131 @@
+"""Books every GPU-millisecond to one state.
+
+Each minute is first split by what its samples showed. A spell then claims the time that it cost, and a
+minute stays pending for as long as a spell that could claim it is neither confirmed nor over.
+"""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from gpuwatch.analysis.context import across_job
+from gpuwatch.model.states import State
+
+STATE = pl.Enum([state.value for state in State])
+ACCOUNTS = pl.Schema(
+    {"time": pl.Int64, "id": pl.UInt32, "job": pl.String, "state": STATE, "duration": pl.Int64}
+)
+CLAIMS = pl.Schema(
+    {
+        "id": pl.UInt32,
+        "start": pl.Int64,
+        "detector": pl.String,
+        "rank": pl.Int32,  # the lowest confirmed rank wins
+        "state": STATE,
+        "useful": pl.Int64,
+        "takes_pauses": pl.Boolean,
+        "witness": pl.UInt32,  # the GPU whose spell decides the claim
+        "witness_start": pl.Int64,
+        "upheld": pl.Boolean,
+    }
+)
+
+_PAUSES = (State.STARTING, State.STALLED)
+_SPLIT = (State.PRODUCTIVE, *_PAUSES, State.FAULTED, State.UNALLOCATED, State.UNKNOWN)
+_MINUTE = ["id", "start"]
+
+
+@dataclass(frozen=True)
+class Pending:
+    minutes: pl.DataFrame = field(default_factory=pl.DataFrame)
+    claims: pl.DataFrame = field(default_factory=CLAIMS.to_frame)
+
+
+def split(minutes: pl.LazyFrame) -> pl.LazyFrame:
+    """Add a column for each state that a minute's own samples can show."""
+    running, working, spinning = pl.col("running"), pl.col("working"), pl.col("spinning")
+    let_down = pl.when("job_down").then(pl.col("starting") + running - working).otherwise(0)
+    # The rank that the others wait for is as stalled as they are. A lone GPU has no one to wait for.
+    waited_for = pl.min_horizontal(running - working - spinning, across_job(spinning.median()))
+    waits = pl.when(pl.col("ranks") > 1).then(spinning).otherwise(0)
+    stalled = (waits + pl.max_horizontal("paused", waited_for)).cast(pl.Int64).clip(0, running)
+    return minutes.with_columns(
+        faulted=pl.col("down") + let_down,
+        starting=pl.when("job_down").then(0).otherwise("starting"),
+        stalled=pl.when("job_down").then(0).otherwise(stalled),
+        productive=pl.when("job_down").then(working).otherwise(running - stalled),
+        unallocated="vacant",
+        unknown="blank",
+    )
+
+
+def settle(
+    pending: Pending, minutes: pl.DataFrame, claims: list[pl.DataFrame], spells: pl.DataFrame
+) -> tuple[Pending, pl.DataFrame]:
+    rows = minutes.select(*_MINUTE, "time", "job", *_SPLIT)
+    rows = pl.concat([pending.minutes, rows], how="diagonal")
+    claimed = _judge(pl.concat([pending.claims, *claims]), spells)
+
+    best = _best(claimed.filter(pl.col("upheld").fill_null(True)))
+    rows = rows.join(best, on=_MINUTE, how="left")
+    undecided = pl.col("rank").is_not_null() & pl.col("upheld").is_null()
+    waiting = rows.filter(undecided).select(*_MINUTE, "time", "job", *_SPLIT)
+    return Pending(waiting, claimed.join(waiting, on=_MINUTE, how="semi")), _book(rows.filter(~undecided))
+
+
+def give_up(pending: Pending) -> pl.DataFrame:
+    """Book what is pending as though no open spell will be confirmed."""
+    if pending.minutes.is_empty():
+        return ACCOUNTS.to_frame()
+    return _book(pending.minutes.join(_best(pending.claims.filter("upheld")), on=_MINUTE, how="left"))
+
+
+def _best(claims: pl.DataFrame) -> pl.DataFrame:
+    return claims.sort("rank").unique(_MINUTE, keep="first")
+
+
+def _judge(claims: pl.DataFrame, spells: pl.DataFrame) -> pl.DataFrame:
+    verdict = pl.when(pl.col("confirmed_at").is_not_null()).then(True).when(~pl.col("open")).then(False)
+    verdicts = spells.select("detector", witness="id", witness_start="time", verdict=verdict)
+    return (
+        claims.sort("witness_start")
+        .join_asof(
+            verdicts.sort("witness_start"),
+            on="witness_start",
+            by=["detector", "witness"],
+            check_sortedness=False,
+        )
+        .with_columns(upheld=pl.coalesce("upheld", "verdict"))
+        .drop("verdict")
+    )
+
+
+def _book(rows: pl.DataFrame) -> pl.DataFrame:
+    kept = {state: pl.col(state) for state in _SPLIT}
+    kept[State.PRODUCTIVE] = pl.min_horizontal(State.PRODUCTIVE, "useful")
+    kept |= {state: pl.when("takes_pauses").then(0).otherwise(pl.col(state)) for state in _PAUSES}
+    taken = pl.sum_horizontal(pl.col(state) - duration for state, duration in kept.items())
+    entries = [(pl.lit(state.value, STATE), duration) for state, duration in kept.items()]
+    return pl.concat(
+        rows.lazy().select("time", "id", "job", state=state, duration=duration).filter(pl.col("duration") > 0)
+        for state, duration in [*entries, (pl.col("state"), taken)]
+    ).collect(engine="in-memory")
+
+
+def gaps(samples: pl.DataFrame) -> pl.DataFrame:
+    """Unknown time, booked when the sample that ends it arrives."""
+    lapsed = pl.col("time") + pl.col("hold")
+    just_ended = ~pl.col("carried").shift(-1) & (pl.col("next_time") > lapsed)
+    return (
+        samples.lazy()
+        .select(
+            "id",
+            time=lapsed,
+            job=pl.when(pl.col("tenure") == pl.col("tenure").shift(-1)).then("job"),
+            state=pl.lit(State.UNKNOWN.value, STATE),
+            duration=pl.when(just_ended).then(pl.col("next_time") - lapsed),
+        )
+        .drop_nulls("duration")
+        .select(ACCOUNTS.names())
+        .collect(engine="in-memory")
+    )

@@ -1,0 +1,131 @@
+"""Classifies each sample: is the GPU working, spinning, barely active or quiet?
+
+Utilisation alone cannot say. A GPU that waits in a collective reads 100%, and one that works in bursts
+reads 0% at most instants.
+"""
+
+import polars as pl
+
+from gpuwatch.analysis.counters import rate
+from gpuwatch.analysis.timeline import GPU, TENURE, Timeline
+from gpuwatch.model.time import MINUTE, SECOND
+
+WORKING_PERCENT = 10  # a rank that copies out a checkpoint reads up to 8%
+PINNED_PERCENT = 98
+SHORTEST_PAUSE = 15 * SECOND
+_LONGEST_START = 15 * MINUTE
+_MOST_WATTS_SPINNING = 350
+_POWER_SCALE = 10_000  # above any GPU's watts
+
+time, power = pl.col("time"), pl.col("power")
+
+
+def add_load(timeline: Timeline) -> None:
+    """Add `load`, the best measure of utilisation that the source gives."""
+    instant = pl.coalesce("utilization", pl.col("engine_active") * 100)
+    counted = pl.when(instant.is_not_null()).then((rate("busy_seconds") * 100).clip(upper_bound=100))
+    timeline.add(instant_load=instant, load=pl.coalesce(counted, instant))
+
+
+def add_activity(timeline: Timeline) -> None:
+    """Add `spin` (the share of the sample spent so), `working` and `active`, and what follows from them."""
+    _add_spin(timeline)
+    useful = pl.max_horizontal(
+        pl.col("load") - 100 * pl.col("spin"), "encoder_utilization", "decoder_utilization"
+    )
+    readable = pl.col("load").is_not_null() & ~pl.col("dead")
+    timeline.add(
+        readable=readable,
+        working=readable & (useful >= WORKING_PERCENT) & (pl.col("spin") < 0.8),
+        active=readable & ((useful > 0) | (pl.col("spin") > 0) | _worked_between_samples()),
+    )
+    _add_pauses(timeline)
+
+
+def _worked_between_samples() -> pl.Expr:
+    before = GPU.previous(power)
+    same_memory = pl.col("memory_used").eq_missing(GPU.previous(pl.col("memory_used")))
+    return pl.any_horizontal(
+        pl.col("instant_load") > 0,
+        pl.col("engine_active") > 0.005,
+        pl.col("dram_active") > 0.01,
+        rate("energy") / 1000 > 1.2 * pl.max_horizontal(power, before) + 10,
+        same_memory & (power > before + 60),
+    ).fill_null(False)
+
+
+def _add_spin(timeline: Timeline) -> None:
+    busy, pinned = pl.col("instant_load") >= 50, pl.col("instant_load") >= PINNED_PERCENT
+    traffic = pl.any_horizontal(
+        pl.col("copy_utilization") > 0,
+        pl.col("dram_active") > 0.01,
+        pl.col("tensor_active") > 0.01,
+        pl.col("sm_active") > 0.5,
+        pl.col("nvlink_tx") > 1e9,
+    ).fill_null(False)
+    sees_traffic = pl.any_horizontal(pl.col("copy_utilization", "dram_active").is_not_null())
+    timeline.add(traffic=traffic, no_traffic=sees_traffic & ~traffic)
+
+    # Baselines are learned, so that a GPU model never seen before needs no table.
+    timeline.accumulate(
+        TENURE.peak,
+        peak_power=pl.when(busy).then(power),
+        peak_power_with_traffic=pl.when(pl.col("traffic")).then(power),
+    )
+    timeline.accumulate(
+        GPU.peak, rest_headroom=pl.when(pl.col("instant_load") == 0).then(_POWER_SCALE - power)
+    )
+    timeline.accumulate(
+        TENURE.latest, resting_power=pl.when((pl.col("instant_load") == 0) & pl.col("holding")).then(power)
+    )
+    empty_power = pl.when(pl.col("rest_headroom") > 0).then(_POWER_SCALE - pl.col("rest_headroom"))
+    near_rest = pl.any_horizontal(
+        power < 0.6 * pl.col("peak_power"),
+        power < pl.col("peak_power_with_traffic"),
+        power < 2.2 * empty_power,
+        power < 1.5 * pl.col("resting_power"),
+        power < 0.3 * pl.col("power_limit"),
+        (pl.col("sm_active") < 0.3) & (pl.col("tensor_active") < 0.001),
+    ) & (power < _MOST_WATTS_SPINNING)
+    timeline.add(
+        spins=(pinned & pl.col("no_traffic") & near_rest).fill_null(False),
+        low_power=(pinned & ~pl.col("traffic") & (power < 0.5 * pl.col("peak_power"))).fill_null(False),
+    )
+
+    # With power as the only witness it must also be flat: light kernels draw as little, but unevenly.
+    pair = pl.col("low_power") & TENURE.previous(pl.col("low_power"))
+    flat = (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.015 * power)
+    timeline.accumulate(TENURE.total, low_pairs=pair.cast(pl.Int64), flat_pairs=(pair & flat).cast(pl.Int64))
+    mostly_flat = pl.col("flat_pairs") + 4 >= 0.7 * (pl.col("low_pairs") + 4)
+    spins = pl.col("spins") | (~sees_traffic & pl.col("low_power") & mostly_flat)
+
+    # The exporter's counter sees pauses between samples, but takes arithmetic with no traffic for one.
+    computes = (pinned & pl.col("no_traffic") & ~spins) | (pl.col("sm_active") > 0.9).fill_null(False)
+    counted = pl.when(~computes).then(rate("spinning_seconds").clip(upper_bound=1))
+    timeline.add(spin=pl.coalesce(counted, spins.cast(pl.Float64)))
+
+
+def _add_pauses(timeline: Timeline) -> None:
+    working, active, spin = pl.col("working"), pl.col("active"), pl.col("spin")
+    restarts = TENURE.starts | pl.col("resumed") | ~pl.col("readable")
+    settled_in = active & (time - pl.col("tenure") > _LONGEST_START)
+    timeline.accumulate(
+        TENURE.latest,
+        begun_at=pl.when(working | settled_in).then(time),
+        active_at=pl.when(active).then(time),
+        spun_at=pl.when(spin > 0).then(time),
+        stopped_at=pl.when(restarts | working | TENURE.previous(working)).then(time),
+        quiet_at=pl.when(restarts | active | TENURE.previous(active)).then(time),
+    )
+    begun = pl.col("begun_at").is_not_null()
+    stopped_at = TENURE.previous(pl.col("stopped_at"))
+    ends_pause = working & ~restarts & TENURE.previous(begun & ~working)
+    timeline.add(
+        begun=begun,
+        paused=begun & ~active & (time - pl.col("quiet_at") >= SHORTEST_PAUSE),
+        ended_pause=pl.when(ends_pause).then(time - stopped_at),
+        ended_spin=ends_pause & (TENURE.previous(pl.col("spun_at")) >= stopped_at).fill_null(False),
+    )
+    timeline.accumulate(TENURE.peak, longest_spin=pl.when("ended_spin").then("ended_pause"))
+    since_last = pl.when(~restarts).then("observed")
+    timeline.accumulate(TENURE.total, spun_for=(spin * since_last).cast(pl.Int64))

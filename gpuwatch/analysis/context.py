@@ -1,0 +1,67 @@
+"""The third stage: sets each GPU-minute beside its own recent past and its job's other GPUs."""
+
+import polars as pl
+
+from gpuwatch.analysis.runs import Runs, changes
+from gpuwatch.model.time import MINUTE
+
+RECENT_MINUTES = 5
+LONG_MINUTES = 15
+
+_STRETCH = Runs(pl.col("stretch_starts"))
+_SMOOTHED = ("utilization", "copy_utilization", "power", "temperature", "busy_clock")
+_PRECISION = 100
+
+
+def across_job(aggregate: pl.Expr) -> pl.Expr:
+    return aggregate.over("crew")
+
+
+def window_sum(amount: pl.Expr, minutes: int) -> pl.Expr:
+    """The sum over the last `minutes`, reaching back neither into another tenure nor across a gap."""
+    return _STRETCH.total(amount, minutes)
+
+
+def window_mean(value: pl.Expr, minutes: int) -> pl.Expr:
+    """The mean over the last `minutes`, leaving out the job's start-up."""
+    weight = pl.when(value.is_not_null() & pl.col("job_begun")).then("seen")
+    mean = window_sum(value * _PRECISION * weight, minutes) / window_sum(weight, minutes) / _PRECISION
+    return mean.fill_nan(None)
+
+
+def upper_median(value: pl.Expr) -> pl.Expr:
+    """Of two GPUs, or two halves of a job, the higher: a median that no low outlier can drag down."""
+    return across_job(value.quantile(0.5, "higher"))
+
+
+def lower_median(value: pl.Expr) -> pl.Expr:
+    return across_job(value.quantile(0.5, "lower"))
+
+
+def add_context(minutes: pl.LazyFrame) -> pl.LazyFrame:
+    """Add `job_*` for the whole job, `recent_*` for the last five minutes, and `member`."""
+    seen = pl.col("seen")
+    return (
+        minutes.with_columns(
+            stretch_starts=changes("id", "tenure") | (pl.col("time").diff() > MINUTE),
+            # A GPU that the job has never touched is no rank of it.
+            member=pl.col("begun") | pl.col("holding").fill_null(True) | (pl.col("active") > 0),
+            quiet=pl.col("occupied")
+            & (pl.col("active") == 0)
+            & (pl.col("starting") + pl.col("running") == seen),
+            job_begun=across_job(pl.col("begun").any()),
+            job_down=across_job(pl.col("down").max()) > 0,
+            job_blank=across_job(pl.col("blank").max()) > 0,
+            job_working=across_job(pl.col("working").max()),
+            job_spinning=across_job(pl.col("spinning").max()),
+            job_active_at=across_job(pl.col("active_at").max()),
+        )
+        .with_columns(
+            *(window_mean(pl.col(name), RECENT_MINUTES).alias(f"recent_{name}") for name in _SMOOTHED),
+            long_utilization=window_mean(pl.col("utilization"), LONG_MINUTES),
+            recent_spin=window_mean(pl.col("spinning") / seen, RECENT_MINUTES),
+            ranks=across_job(pl.col("member").sum()),
+            judged=pl.col("occupied") & ~pl.col("job_down"),
+        )
+        .with_columns(job_recent_spin=upper_median(pl.col("recent_spin")).fill_null(0))
+    )

@@ -1,0 +1,80 @@
+"""Says which GPUs work together in each minute: by their job, or else by inference."""
+
+import polars as pl
+
+from gpuwatch.analysis.inventory import look_up
+from gpuwatch.model.time import MINUTE
+
+INFERRED_PREFIX = "inferred:"
+
+
+def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
+    """Add `crew`, one number for a job's rows in one minute, and `inferred`. A shared GPU stands alone."""
+    minutes = minutes.with_row_index("row").with_columns(
+        inferred=pl.col("job").is_null() & pl.col("occupied") & ~pl.col("shared")
+    )
+    unlabelled = minutes.filter("inferred").select(
+        "row", "id", "time", "tenure", "memory_used", "memory_when_found"
+    )
+    if not unlabelled.is_empty():
+        guesses = _infer(unlabelled, minutes, inventory)
+        minutes = minutes.with_columns(minutes["job"].clone().scatter(guesses["row"], guesses["job"]))
+    together = pl.col("job").is_not_null() & ~pl.col("shared")
+    return minutes.with_columns(
+        look_up(inventory, "gpu"),
+        look_up(inventory, "node"),
+        # The minute leads the number, so that it is unique among other calls' rows too.
+        crew=pl.col("time") // MINUTE * 2**32
+        + pl.when(together)
+        .then(pl.col("row").min().over("time", "job", "attempt", "shared"))
+        .otherwise("row"),
+    ).drop("row")
+
+
+def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
+    """GPUs of a node whose memory rose together are one job, and so are whole nodes that match closely."""
+    nodes = inventory.with_columns(pl.col("node", "model").rank("dense").fill_null(0).name.suffix("_number"))
+    node, model = look_up(nodes, "node_number"), look_up(nodes, "model_number")
+    sizes = minutes.group_by("time", node).agg(node_size=pl.col("id").n_unique())
+
+    rows = _cluster(rows.with_columns(node, model), ["time", "node_number"], pl.col("tenure"), MINUTE)
+    # Where the recording begins in mid-job there is no rise to see, only similar amounts.
+    rows = _cluster(rows, ["cluster"], pl.col("memory_when_found").log1p().fill_null(-1), 0.2)
+    groups = (
+        rows.group_by("cluster")
+        .agg(
+            "row",
+            pl.col("time", "node_number", "model_number").first(),
+            pl.col("tenure").min(),
+            memory=pl.col("memory_used").median(),
+            size=pl.len(),
+        )
+        .join(sizes, on=["time", "node_number"])
+    )
+    whole_node = (
+        (pl.col("size") == pl.col("node_size")) & (pl.col("size") > 1) & pl.col("memory").is_not_null()
+    )
+    groups = groups.with_columns(apart=pl.when(~whole_node).then("cluster"))
+    groups = _cluster(groups, ["time", "model_number", "apart"], pl.col("tenure"), MINUTE)
+    groups = _cluster(groups, ["cluster"], pl.col("memory").log1p().fill_null(0), 0.01)
+
+    # Named after its first GPU, which does not depend on the order in which GPUs were met.
+    ranked = inventory.with_columns(
+        place=pl.struct("node", "index", "gpu").rank("ordinal"),
+        name=pl.concat_str(
+            pl.lit(INFERRED_PREFIX), "node", pl.lit("/"), pl.coalesce(pl.col("index").cast(pl.String), "gpu")
+        ),
+    )
+    members = groups.select("row", "cluster").explode("row").join(rows.select("row", "id"), on="row")
+    first = look_up(ranked, "place")
+    names = ranked.sort("place")["name"]
+    return members.with_columns(first).select(
+        "row", job=pl.lit(names).gather(pl.col("place").min().over("cluster") - 1)
+    )
+
+
+def _cluster(rows: pl.DataFrame, within: list[str], value: pl.Expr, apart: float) -> pl.DataFrame:
+    """Number as one `cluster` the rows whose values chain together in steps of at most `apart`."""
+    other_group = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in within)
+    splits = (other_group | (value.diff() > apart)).fill_null(True)
+    return rows.sort(*within, value).with_columns(cluster=splits.cum_sum())

@@ -1,0 +1,54 @@
+from collections.abc import Iterator
+
+import polars as pl
+
+from gpuwatch.analysis.detectors.base import Detector, Facts, Words
+from gpuwatch.analysis.spells import Spell
+from gpuwatch.model.finding import Kind, Severity
+from gpuwatch.model.settings import Duration
+from gpuwatch.model.time import MINUTE
+
+_MISSED_STEPS = 3
+
+
+class Blind(Detector):
+    """A GPU that was reporting has stopped. Its time is unknown: never idle, and no reason to act.
+
+    A GPU that went silent after a fault is part of that fault.
+    """
+
+    kind = Kind.BLIND
+    gathers_by = "onset"
+
+    after: Duration = 3 * MINUTE
+    """How long there must be no data; at least three steps."""
+
+    def spells(self, samples: pl.DataFrame, since: int, until: int) -> Iterator[Spell]:
+        """The silences that became too long, or ended, from `since` to `until`."""
+        due, back = pl.col("due"), pl.col("next_time")
+        silences = samples.select(
+            "id",
+            "time",
+            "next_time",
+            "step",
+            due=pl.col("time") + pl.max_horizontal(self.after, _MISSED_STEPS * pl.col("hold")),
+        ).filter(due < back.fill_null(until), (due >= since) | (back >= since))
+        for row in silences.iter_rows(named=True):
+            yield Spell(
+                detector="blind",
+                id=row["id"],
+                sign="",
+                cause="no_data",
+                severity=Severity.WARNING,
+                since=row["time"],
+                confirmed_at=row["due"],
+                cleared_at=row["next_time"],
+                is_new=row["due"] >= since,
+                means={"step_s": row["step"] / 1000},
+            )
+
+    def explain(self, facts: Facts) -> Words:
+        return Words(
+            f"{facts.where} {facts.verb('has', 'have')} stopped reporting.",
+            "Check that the node is up, that its exporter runs, and that its data can reach the analyzer.",
+        )

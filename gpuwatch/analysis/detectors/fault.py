@@ -1,0 +1,149 @@
+from dataclasses import dataclass
+
+import polars as pl
+
+from gpuwatch.analysis.counters import growth
+from gpuwatch.analysis.detectors.base import Detector, Facts, Words
+from gpuwatch.analysis.detectors.repairs import REPAIRS, summarise
+from gpuwatch.analysis.spells import moments
+from gpuwatch.analysis.xid_log import FIRST_SXID, RECURRING, with_signs
+from gpuwatch.model.finding import Kind, Severity
+from gpuwatch.model.time import HOUR, MINUTE, SECOND
+from gpuwatch.model.xids import OFF_BUS, XIDS
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: str
+    meaning: str
+    holds: pl.Expr
+    severity: Severity = Severity.CRITICAL
+    after: int = 0
+    clear_after: int = MINUTE
+
+
+_CONTEXT = ("id", "time", "clock", "observed", "step", "job", "down", "xid_is_old")
+
+_nothing_else = ~pl.col("dead") & (pl.col("standing") < 0).fill_null(True)
+_stalled = (pl.col("driver_stalled") == 1) & _nothing_else
+
+_SIGNS = {
+    "lost": Sign("off_bus", "lost, the driver says", pl.col("up") == 0),
+    "frozen": Sign(
+        "off_bus", "readings frozen, as when a GPU falls off the bus", pl.col("frozen"), after=2 * MINUTE
+    ),
+    "uncorrected": Sign("memory", "uncorrectable ECC error", pl.col("standing") == 0),
+    "remap_failed": Sign("memory", "row remapping has failed", pl.col("remap_failed") > 0),
+    "remap_pending": Sign(
+        "memory", "a row remapping waits for a reset", pl.col("remap_pending") > 0, Severity.WARNING
+    ),
+    "remapped": Sign(
+        "memory",
+        "a row was remapped after an uncorrectable error",
+        growth("remapped_uncorrectable") > 0,
+        Severity.WARNING,
+        clear_after=HOUR,
+    ),
+    "fabric": Sign(
+        "link", "the NVLink fabric is unhealthy", (pl.col("fabric_health") == 2) & _nothing_else, after=MINUTE
+    ),
+    "recovery": Sign(
+        "driver",
+        "the driver asks for a recovery action",
+        (pl.col("recovery_action") > 0) & _nothing_else,
+        after=30 * SECOND,
+    ),
+    "slow_driver": Sign(
+        "driver", "the driver does not answer", _stalled, Severity.WARNING, after=30 * SECOND
+    ),
+    "stuck_driver": Sign("driver", "that has lasted minutes", _stalled, after=3 * MINUTE),
+}
+
+
+class Fault(Detector):
+    """The driver, an Xid or a counter says that the GPU has failed, or its readings have frozen.
+
+    dcgm-exporter's Xid gauge never clears, so only a change in it is news, and a code that was there
+    from the start counts only if the GPU does no work. An application's Xids never blame the hardware,
+    unless they follow one GPU from job to job.
+    """
+
+    kind = Kind.FAULT
+    gathers_by = "node"
+
+    def moments(self, samples: pl.DataFrame, xids: pl.DataFrame) -> pl.DataFrame:
+        """`xids` has the sign, cause and severity of each Xid that is new at a sample."""
+        standing = pl.when("off_bus").then(OFF_BUS).when(pl.col("standing") > 0).then("standing")
+        fresh = (
+            samples.lazy()
+            .filter(~pl.col("carried"))
+            .select(
+                *_CONTEXT, *(sign.holds.alias(f"is_{name}") for name, sign in _SIGNS.items()), xid=standing
+            )
+        )
+        marked = fresh.filter(pl.any_horizontal("^is_.*$", pl.col("xid") > 0)).collect(engine="in-memory")
+        signs = [
+            marked.filter(f"is_{name}").with_columns(
+                sign=pl.lit(name),
+                cause=pl.lit(sign.cause),
+                severity=pl.lit(sign.severity.value),
+                after=sign.after,
+                clear_after=sign.clear_after,
+            )
+            for name, sign in _SIGNS.items()
+        ]
+        stands = with_signs(marked.drop_nulls("xid").with_columns(fatal=True))
+        signs.append(
+            stands.with_columns(after=2 * MINUTE * pl.col("xid_is_old").cast(pl.Int32), clear_after=MINUTE)
+        )
+        if not xids.is_empty():
+            fatal = pl.col("severity") == Severity.CRITICAL.value
+            signs.append(
+                xids.join(samples.select(_CONTEXT), on=["id", "time"]).with_columns(
+                    after=0, clear_after=pl.when(fatal).then(MINUTE).otherwise(HOUR)
+                )
+            )
+        rows = pl.concat(signs, how="diagonal_relaxed").unique(
+            ["id", "time", "sign"], keep="last", maintain_order=True
+        )
+        time, observed = pl.col("time"), pl.col("observed")
+        # Signs that coincide on a GPU share its lost time, so that their sum counts it once.
+        lost = pl.when("down").then(observed // pl.len().over("id", "time")).otherwise(0)
+        return rows.select(
+            moments(
+                {},
+                detector="fault",
+                tenure=0,
+                since=time,
+                end=time,
+                expires=time + 3 * pl.col("step"),
+                clock_from=pl.col("clock") - observed,
+                clock_to=pl.col("clock"),
+                samples=1,
+                lost=lost,
+                min_samples=pl.when(pl.col("after") > 0).then(2).otherwise(1),
+                tolerance=0,
+                inferred=False,
+            )
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        codes = sorted({int(sign.split()[1]) for sign in facts.signs if "Xid " in sign})
+        # A frozen reading adds nothing to the Xid that explains it.
+        told = (
+            [sign for sign in facts.signs if sign not in ("frozen", "lost", "uncorrected")]
+            if codes
+            else facts.signs
+        )
+        evidence = {"xids": codes, "signs": list(facts.signs)}
+        return Words(summarise(facts, map(_meaning, told)), REPAIRS[facts.cause], evidence)
+
+
+def _meaning(sign: str) -> str:
+    if sign in _SIGNS:
+        return _SIGNS[sign].meaning
+    code = int(sign.split()[1])
+    if sign.endswith(RECURRING):
+        return f"application errors (Xid {code}) in one job after another, on this GPU alone"
+    known = XIDS[code].meaning if code in XIDS else "fatal NVSwitch error" if code >= FIRST_SXID else "error"
+    return f"{known} ({sign})"

@@ -1,0 +1,40 @@
+import polars as pl
+
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.analysis.detectors.repairs import REPAIRS, summarise
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.settings import Duration
+from gpuwatch.model.time import MINUTE
+
+_NEAR_LIMIT_CELSIUS = 5
+
+
+class Heat(MinuteDetector):
+    """A GPU stays too hot, or the hardware halves its clock to protect it.
+
+    Many boards regulate at about 83 °C by design. A hot GPU that slows its job's peers is a straggler.
+    """
+
+    kind = Kind.FAULT
+    gathers_by = "node"
+
+    after: Duration = 8 * MINUTE
+    clear_after: Duration = 30 * MINUTE
+    celsius: float = 90
+
+    def symptom(self) -> Symptom:
+        temperature, half = pl.col("temperature"), pl.col("seen") / 2
+        regulating = (pl.col("heat_limited") >= half) & (temperature >= self.celsius - _NEAR_LIMIT_CELSIUS)
+        too_hot = (temperature >= self.celsius) | regulating | (pl.col("heat_halved") >= half)
+        return Symptom(
+            cause=first_of(thermal=too_hot & (pl.col("down") == 0) & ~found("straggler")),
+            evidence={
+                "temperature_c": temperature,
+                "sm_clock_mhz": pl.col("sm_clock"),
+                "power_w": pl.col("power"),
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        sign = "overheating" + facts.say(" at {temperature_c:.0f} °C")
+        return Words(summarise(facts, [sign]), REPAIRS[facts.cause], {"xids": []})

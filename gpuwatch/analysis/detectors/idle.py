@@ -1,0 +1,51 @@
+import polars as pl
+
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.analysis.context import across_job
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.settings import Duration
+from gpuwatch.model.states import State
+from gpuwatch.model.time import MINUTE
+
+
+class Idle(MinuteDetector):
+    """A GPU is allocated or holds memory, and neither it nor any other of its job shows any activity.
+
+    Loading a model looks the same for some minutes. Work in bursts reads 0% at most instants, so any
+    trace of it in another signal starts the wait again. An empty GPU that nobody owns is just free.
+    """
+
+    kind = Kind.IDLE
+    state = State.IDLE
+
+    after: Duration = 30 * MINUTE
+    clear_after: Duration = 0
+
+    def symptom(self) -> Symptom:
+        idle = pl.col("judged") & pl.col("quiet") & ~across_job(found("hang").any())
+        job_quiet_for = pl.col("end") - pl.col("job_active_at")
+        return Symptom(
+            cause=first_of(no_process=idle & ~pl.col("holding"), holding_memory=idle),
+            after=pl.when((job_quiet_for >= self.after).fill_null(True)).then(self.after),
+            onset=pl.col("quiet_at"),
+            evidence={
+                "memory_used_mib": pl.col("memory_used"),
+                "power_w": pl.col("power"),
+                "job_cpu_cores": pl.col("cpu_cores"),
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        if facts.cause == "no_process":
+            return Words(
+                f"{facts.where} {facts.verb('is', 'are')} allocated to {facts.whose}, which runs no process "
+                f"on {facts.verb('it', 'them')}.",
+                "Release the allocation if it is a forgotten session. If the job is meant to be running, "
+                "check that it has not fallen back to the CPU, and move CPU-only steps to a job with no GPUs.",
+            )
+        memory = facts.say("{memory_used_mib:,.0f} MiB") or "memory"
+        return Words(
+            f"{facts.where} {facts.verb('holds', 'each hold')} {memory} for {facts.whose}, with no work done.",
+            "Ask the owner to stop it if it is a forgotten notebook, a finished run that never exited or a "
+            "server with no requests. If it should be training, see what it waits for (`py-spy dump --pid`).",
+        )

@@ -1,0 +1,75 @@
+import polars as pl
+
+from gpuwatch.analysis.context import across_job, lower_median
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.settings import Duration
+from gpuwatch.model.states import State
+from gpuwatch.model.time import MINUTE
+
+_PINNED_PERCENT = 75
+_DATA_PARALLEL_MEMORY = 1.6  # it gathers every output on the first GPU, which holds 2 to 6 times as much
+
+
+class Overload(MinuteDetector):
+    """One GPU is pinned with real work while the rest of its job, all in use, have little to do.
+
+    An overheating GPU is also the busiest, but does no more work than its peers: that is a straggler.
+    Pipeline stages differ by far less.
+    """
+
+    kind = Kind.IMBALANCE
+    state = State.WAITING
+    costs_whole_job = True
+    min_samples = 5
+    tolerance = MINUTE
+
+    after: Duration = 10 * MINUTE
+    clear_after: Duration = 10 * MINUTE
+    ratio: float = 2.5
+    """How many times busier than its peers the GPU must be."""
+
+    def symptom(self) -> Symptom:
+        utilization, memory = pl.col("recent_utilization"), pl.col("memory_used")
+        in_use = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
+        peers = lower_median(pl.when(in_use).then(utilization))
+        peers_memory = lower_median(pl.when(in_use).then(memory))
+        overloaded = (
+            pl.col("judged")
+            & (utilization >= _PINNED_PERCENT)
+            & (utilization >= self.ratio * peers)
+            & (peers > 0)
+            & (pl.col("job_recent_spin") < 0.2)
+            & ~across_job(found("straggler").any())
+        )
+        gathers = (pl.col("spanning_processes") > 0).fill_null(True) & (
+            memory >= _DATA_PARALLEL_MEMORY * peers_memory
+        )
+        return Symptom(
+            cause=first_of(data_parallel=overloaded & gathers, uneven_input=overloaded),
+            useful=pl.col("seen") * utilization / across_job(utilization.max()),
+            evidence={
+                "utilization_percent": utilization,
+                "peer_utilization_percent": peers,
+                "memory_used_mib": memory,
+                "peer_memory_used_mib": peers_memory,
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        summary = f"{facts.where} {facts.verb('does', 'do')} most of the work of {facts.whose}" + facts.say(
+            ": {utilization_percent:.0f}% busy, against {peer_utilization_percent:.0f}% for the rest"
+        )
+        if facts.cause == "data_parallel":
+            return Words(
+                summary
+                + facts.say(", with {memory_used_mib:,.0f} MiB against {peer_memory_used_mib:,.0f}")
+                + ".",
+                "This is the mark of nn.DataParallel, which gathers every output on one GPU. Move to "
+                "DistributedDataParallel, with one process for each GPU and a DistributedSampler.",
+            )
+        return Words(
+            f"{summary}.",
+            "Share the input out evenly: give each DistributedDataParallel rank its own shard with a "
+            "DistributedSampler, balance sequence lengths, and look for work that only one rank does.",
+        )

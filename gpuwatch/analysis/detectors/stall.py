@@ -1,0 +1,101 @@
+import polars as pl
+
+from gpuwatch.analysis.context import LONG_MINUTES, across_job, upper_median, window_sum
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found, severity
+from gpuwatch.analysis.detectors.hang import WRITING
+from gpuwatch.model.finding import Kind, Severity
+from gpuwatch.model.settings import Duration, Share
+from gpuwatch.model.time import HOUR, MINUTE
+
+_WORTH_NOTING = 0.03
+_FULL_SPEED_PERCENT = 70
+
+
+class Stall(MinuteDetector):
+    """The job keeps stopping and going on: its ranks spin while one saves or evaluates, or all fall quiet.
+
+    A pause that outlasts the job's patience is a hang instead, and one quiet spell that has not ended
+    may be idleness. A starved job is quiet as often, but never reaches full speed.
+    """
+
+    kind = Kind.STALL
+    costs_whole_job = True
+
+    after: Duration = 3 * MINUTE
+    clear_after: Duration = HOUR
+    warn_above: Share = 0.2
+    """The share of 15 minutes above which it is a warning."""
+
+    def measures(self) -> list[dict[str, pl.Expr]]:
+        def recent(amount: pl.Expr) -> pl.Expr:
+            return window_sum(amount, LONG_MINUTES)
+
+        at_full_speed = pl.col("long_utilization") * recent(pl.col("running")) / recent(pl.col("working"))
+        recurs = (recent(pl.col("silent_pauses")) >= 2) & (at_full_speed >= _FULL_SPEED_PERCENT)
+        overdue = found("hang") & (pl.col("end") - pl.col("stopped_at") >= pl.col("hang_after"))
+        member, window = pl.col("member"), LONG_MINUTES * MINUTE
+        own = {
+            "spin_share": recent(pl.when("job_begun").then("spinning")) / window,
+            "silent_share": pl.when(recurs).then(recent(pl.col("silent_pause_time")) / window).otherwise(0),
+            "was_hung": recent(overdue) > 0,
+            "wrote": recent((pl.col("write_rate") > WRITING) & (pl.col("stalled") > 0)) > 0,
+        }
+        job = {
+            "spin_share": upper_median(pl.when(member & (pl.col("ranks") > 1)).then("spin_share")).fill_null(
+                0
+            ),
+            "silent_share": across_job(pl.when(member).then("silent_share").min()),
+            "peer_spun_for": upper_median(pl.when(member).then("spun_for")),
+        }
+        return [own, job]
+
+    def symptom(self) -> Symptom:
+        member, spin_share, silent_share = pl.col("member"), pl.col("spin_share"), pl.col("silent_share")
+        share = pl.max_horizontal(spin_share, silent_share).clip(upper_bound=1)
+        stalls = (
+            pl.col("judged")
+            & member
+            & ~pl.col("shared")
+            & (share >= _WORTH_NOTING)
+            & (pl.col("job_working") > 0)
+            & ~across_job(pl.col("was_hung").any())
+        )
+        waited_for = member & (pl.col("spun_for") < pl.col("peer_spun_for") / 2)
+        rank_pause = (spin_share >= silent_share) & across_job(waited_for.any())
+        # One or two samples, minutes apart, cannot tell a short pause from a long one.
+        sampled_enough = (share * LONG_MINUTES * MINUTE >= 3 * pl.col("step")) | (silent_share > spin_share)
+        level = severity((share > self.warn_above) & sampled_enough, Severity.WARNING, Severity.INFO)
+        return Symptom(
+            cause=first_of(rank_pause=stalls & rank_pause & waited_for, unknown=stalls & ~rank_pause),
+            useful=pl.col("productive"),
+            severity=level,
+            sign=level,
+            evidence={
+                "paused_percent": 100 * share,
+                "job_gpus": pl.col("ranks"),
+                "writes_in_pauses": pl.when(pl.col("write_rate").is_not_null()).then(
+                    across_job(pl.col("wrote").any()).cast(pl.Float64)
+                ),
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        share = facts.say("{paused_percent:.0f}%")
+        writes = facts.evidence.get("writes_in_pauses")
+        likely = (
+            "It writes to storage in the pauses, so they are checkpoints."
+            if writes
+            else "The usual cause is a blocking checkpoint or evaluation."
+        )
+        advice = (
+            f"{likely} Save asynchronously (torch.distributed.checkpoint.async_save), from all ranks, or less "
+            "often, and spread evaluation over the ranks."
+        )
+        if facts.cause == "rank_pause":
+            return Words(
+                f"{facts.where} keeps the rest of {facts.whose} waiting for {share} of the time.", advice
+            )
+        return Words(
+            f"{facts.where} of {facts.whose} {facts.verb('pauses', 'pause together')} for {share} of the time.",
+            advice,
+        )

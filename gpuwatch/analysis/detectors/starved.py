@@ -1,0 +1,66 @@
+import polars as pl
+
+from gpuwatch.analysis.context import across_job
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.settings import Duration, Share
+from gpuwatch.model.states import State
+from gpuwatch.model.time import MINUTE
+
+_STILL_GOING = 5 * MINUTE
+_CPU_BOUND_CORES = 0.8
+
+
+class Starved(MinuteDetector):
+    """All the GPUs that a job uses keep working, but for only a small part of the time.
+
+    A job that has stopped altogether is on its way to idle. A server with few requests and a job that
+    offloads to the CPU look the same as a slow data loader, and waste as much.
+    """
+
+    kind = Kind.STARVED
+    state = State.STARVED
+    min_samples = 6
+    tolerance = 3 * MINUTE
+
+    after: Duration = 15 * MINUTE
+    clear_after: Duration = 15 * MINUTE
+    below: Share = 0.25
+    """The job's mean utilisation over 15 minutes."""
+
+    def symptom(self) -> Symptom:
+        in_use = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
+        utilization = pl.when(in_use).then("long_utilization")
+        mean = across_job(utilization.mean())
+        starved = (
+            pl.col("judged")
+            & in_use
+            & ~pl.col("shared")
+            & (mean < 100 * self.below)
+            & (across_job(utilization.max()) < 200 * self.below)
+            & (pl.col("end") - pl.col("job_active_at") < _STILL_GOING + pl.col("step"))
+            & ~across_job(found("hang", "straggler", "overload").any())
+        )
+        return Symptom(
+            cause=first_of(input=starved),
+            useful=pl.col("seen") * pl.col("utilization") / 100,
+            evidence={"utilization_percent": mean, "job_cpu_cores": pl.col("cpu_cores")},
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        cores = facts.evidence.get("job_cpu_cores")
+        if cores is None:
+            advice = "Add data loader workers and CPUs, prefetch, and put the data on local storage."
+        elif cores >= _CPU_BOUND_CORES:
+            advice = (
+                f"It keeps {cores:.1f} CPU cores busy: add CPUs and loader workers, or decode on the GPU."
+            )
+        else:
+            advice = (
+                "Its CPUs are waiting too, so suspect storage: prefetch, and put the data on local disks."
+            )
+        return Words(
+            f"{facts.where} of {facts.whose} {facts.verb('waits', 'wait')} for input"
+            f"{facts.say(', busy only {utilization_percent:.0f}% of the time')}.",
+            f"{advice} If the job simply has little to do, give it a smaller or shared GPU.",
+        )

@@ -1,0 +1,172 @@
+import polars as pl
+
+from gpuwatch.analysis.context import (
+    RECENT_MINUTES,
+    across_job,
+    lower_median,
+    upper_median,
+    window_mean,
+    window_sum,
+)
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found, severity
+from gpuwatch.model.finding import Kind, Severity
+from gpuwatch.model.settings import Duration, Share
+from gpuwatch.model.states import State
+from gpuwatch.model.time import MINUTE
+
+_SPINNING_PEERS_PERCENT = 96
+_WAITING_RATIO = 0.75
+_HOT_CELSIUS = 75
+_HOTTER_CELSIUS = 12
+
+busy, clock, heat, power, traffic = (
+    pl.when("member").then(f"recent_{name}")
+    for name in ("utilization", "busy_clock", "temperature", "power", "copy_utilization")
+)
+busy_high, busy_low = pl.col("busy_high"), pl.col("busy_low")
+deficit = 1 - clock / pl.col("peer_clock")
+
+
+class Straggler(MinuteDetector):
+    """One GPU sets the pace for its job, and all end up doing the same reduced work.
+
+    It shows in one of three ways: its clock is low; it is the busiest while its peers wait; or it waits
+    for input while its peers spin. Pipeline stages and an overloaded GPU also differ in utilisation, but
+    they differ in work (memory traffic, or else power) to match. Power capping lowers clocks unevenly,
+    at equal power.
+    """
+
+    kind = Kind.STRAGGLER
+    state = State.WAITING
+    costs_whole_job = True
+    takes_pauses = False
+    min_samples = 4
+
+    after: Duration = 4 * MINUTE
+    clear_after: Duration = 15 * MINUTE
+    clock_deficit: Share = 0.15
+    """How far below its peers' a GPU's clock must be; two thirds of this if it is also hot."""
+
+    def measures(self) -> list[dict[str, pl.Expr]]:
+        def mostly(duration: str) -> pl.Expr:
+            return (window_mean(pl.col(duration) / pl.col("seen"), RECENT_MINUTES) > 0.5).fill_null(False)
+
+        errors = pl.sum_horizontal("nvlink_errors", "pcie_replays", "network_errors")
+        peers = {
+            "mostly_capped": mostly("capped"),
+            "mostly_heat_limited": mostly("heat_limited"),
+            "link_troubled": (window_sum(errors > 0, RECENT_MINUTES) >= 3) | mostly("narrowed"),
+            "busy_high": upper_median(busy),
+            "busy_low": lower_median(busy),
+            "peer_clock": upper_median(clock),
+            "peer_heat": lower_median(heat),
+            "peer_power": across_job(power.median()),
+            "peer_traffic": across_job(traffic.median()),
+            "peer_lanes": upper_median(pl.col("lanes")),
+        }
+        return [peers, self._patterns()]
+
+    def _patterns(self) -> dict[str, pl.Expr]:
+        peer_power, peer_traffic = pl.col("peer_power"), pl.col("peer_traffic")
+        hotter = (heat >= _HOT_CELSIUS) & (heat >= pl.col("peer_heat") + _HOTTER_CELSIUS)
+        hot = pl.col("mostly_heat_limited") | hotter.fill_null(False)
+        at_cap = pl.col("mostly_capped") | (power >= 0.95 * pl.col("power_limit"))
+        capped_alike = (at_cap & (power >= 0.9 * peer_power) & ~hot).fill_null(False)
+        least_deficit = self.clock_deficit * pl.when(hot).then(2 / 3).otherwise(1)
+
+        # Work differs between the GPUs by much less than utilisation does.
+        work = pl.coalesce(pl.when(peer_traffic >= 2).then(traffic / peer_traffic), power / peer_power)
+        same_work = (work - 1).abs() < 0.3 * (
+            1 - pl.min_horizontal(busy, busy_low) / pl.max_horizontal(busy, busy_high)
+        )
+        # A job that pauses makes its paused rank look short of input.
+        in_step = same_work & (pl.col("job_recent_spin") < 0.1) & (pl.min_horizontal(busy, busy_low) >= 5)
+        return {
+            "hot": hot,
+            "low_clock": (deficit >= least_deficit)
+            & (busy >= pl.max_horizontal(50, busy_high - 5))
+            & ~capped_alike,
+            "peers_wait": in_step
+            & (busy >= 90)
+            & (busy_low <= _WAITING_RATIO * busy)
+            & ((busy_high < _SPINNING_PEERS_PERCENT) | hot),
+            "lacks_input": in_step
+            & (busy_high >= _SPINNING_PEERS_PERCENT)
+            & (busy <= _WAITING_RATIO * busy_high),
+            "lost_pace": pl.when(pl.col("sound_samples") >= 5)
+            .then(1 - peer_traffic * pl.col("sound_samples") / pl.col("sound_pace"))
+            .fill_nan(None),
+        }
+
+    def symptom(self) -> Symptom:
+        low_clock, peers_wait, lacks_input = (
+            pl.col(name) for name in ("low_clock", "peers_wait", "lacks_input")
+        )
+        judged = pl.col("judged") & (pl.col("ranks") > 1) & (pl.col("job_working") > 0)
+        bad_link = pl.col("link_troubled") | (pl.col("lanes") < pl.col("peer_lanes"))
+        slowed_by_link = (
+            pl.col("link_troubled") & (pl.col("lost_pace") >= 0.15) & (pl.col("job_recent_spin") < 0.1)
+        )
+        cause = first_of(
+            thermal=judged & (low_clock | peers_wait) & pl.col("hot"),
+            clock=judged & low_clock,
+            link=judged & (slowed_by_link | (bad_link & (peers_wait | lacks_input))),
+            input=judged & lacks_input & ~across_job(low_clock.any()),
+            unknown=judged & peers_wait,
+        )
+        slowdown = pl.coalesce(
+            pl.when(low_clock & (busy_low >= _SPINNING_PEERS_PERCENT)).then(deficit),
+            pl.when(low_clock | peers_wait).then(1 - busy_low / busy),
+            pl.when(lacks_input).then(1 - busy / busy_high),
+            "lost_pace",
+        ).clip(0, 1)
+        return Symptom(
+            cause=cause,
+            useful=pl.col("productive") * (1 - across_job(pl.when(found("straggler")).then(slowdown).max())),
+            # Where a fault already names this GPU, this only records what it costs.
+            severity=severity(found("strain"), Severity.INFO, Severity.WARNING),
+            evidence={
+                "slowdown_percent": 100 * slowdown,
+                "utilization_percent": busy,
+                "peer_utilization_percent": pl.when(lacks_input).then(busy_high).otherwise(busy_low),
+                "sm_clock_mhz": clock,
+                "peer_sm_clock_mhz": pl.col("peer_clock"),
+                "temperature_c": heat,
+                "peer_temperature_c": pl.col("peer_heat"),
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        clocks = facts.say(", at {sm_clock_mhz:,.0f} MHz against its peers' {peer_sm_clock_mhz:,.0f}")
+        busy = facts.say(
+            ", at {utilization_percent:.0f}% busy against its peers' {peer_utilization_percent:.0f}%"
+        )
+        heat = facts.say(" ({temperature_c:.0f} °C against {peer_temperature_c:.0f})")
+        what, advice = {
+            "thermal": (
+                f"It is overheating{heat}{clocks}",
+                "Checkpoint the job and move it off this node, then check the GPU's fans, airflow and heat "
+                "sink or coolant. A GPU that keeps overheating can fall off the bus.",
+            ),
+            "clock": (
+                f"It runs slow{clocks}",
+                "Look for locked clocks or a lowered power limit (`nvidia-smi -q -d CLOCK,POWER,PERFORMANCE`), "
+                "and undo them. If there are none, move the job and reset the GPU.",
+            ),
+            "link": (
+                "Its link is narrow or retrying",
+                "Move the job off this node, and check the PCIe width, `nvidia-smi nvlink -e` and the cables.",
+            ),
+            "input": (
+                f"It waits for input{busy}",
+                "Check this rank's data loader: its CPU and NUMA binding, its node's storage, and whether "
+                "its shard is costlier to read.",
+            ),
+            "unknown": (
+                f"It needs longer for the same work{busy}",
+                "Look for another process on this GPU, and run `dcgmi diag -r 3` on it after the job. If the "
+                "slowness follows the rank to another node, it is in the code.",
+            ),
+        }[facts.cause]
+        cost = facts.say(" by about {slowdown_percent:.0f}%")
+        return Words(f"{facts.where} {facts.verb('slows', 'slow')} {facts.whose}{cost}. {what}.", advice)

@@ -1,0 +1,59 @@
+import polars as pl
+
+from gpuwatch.analysis.context import across_job
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.settings import Duration
+from gpuwatch.model.states import State
+from gpuwatch.model.time import MINUTE
+
+_JOB_STILL_GOING = 30 * MINUTE
+_JOB_AT_WORK = 5 * MINUTE
+
+
+class UnusedGpus(MinuteDetector):
+    """Some of a job's GPUs show no activity while others work.
+
+    A rank that the others spin for is a hang or a stall. A GPU that holds a model and has worked may be
+    between phases, as in reinforcement learning, and gets three times as long.
+    """
+
+    kind = Kind.IMBALANCE
+    state = State.IDLE
+
+    after: Duration = 10 * MINUTE
+    clear_after: Duration = 0
+
+    def symptom(self) -> Symptom:
+        job_active_at, step = pl.col("job_active_at"), pl.col("step")
+        job_quiet_for = pl.col("end") - job_active_at
+        waited_for = pl.col("member") & (
+            across_job(found("hang").any()) | (pl.col("job_spinning") > MINUTE / 2)
+        )
+        left_out = (
+            pl.col("judged")
+            & pl.col("quiet")
+            & pl.col("job_begun")
+            & (job_active_at > pl.col("quiet_at") + step)
+            & (job_quiet_for < _JOB_STILL_GOING)
+            & ~waited_for
+        )
+        between_phases = pl.col("begun") & pl.col("holding").fill_null(True)
+        after = pl.when(between_phases).then(3 * self.after).otherwise(self.after)
+        return Symptom(
+            cause=first_of(unused_gpus=left_out),
+            after=pl.when(job_quiet_for < _JOB_AT_WORK + step).then(after),
+            evidence={
+                "job_gpus": across_job(pl.len()),
+                "memory_used_mib": pl.col("memory_used"),
+                "busiest_utilization_percent": across_job(pl.col("utilization").max()),
+            },
+        )
+
+    def explain(self, facts: Facts) -> Words:
+        return Words(
+            f"{facts.where} {facts.verb('is', 'are')} left unused by {facts.whose}"
+            f"{facts.say(', which has {job_gpus:.0f}')}.",
+            "Ask for fewer GPUs, or start one process for each (`torchrun --nproc-per-node`, with "
+            "DistributedDataParallel). Check CUDA_VISIBLE_DEVICES, and that the code does not name `cuda:0`.",
+        )

@@ -1,0 +1,109 @@
+"""Runs the detectors over finished minutes, giving the moments of their spells and their claims on time."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from gpuwatch.analysis.accounts import CLAIMS, split
+from gpuwatch.analysis.context import across_job, add_context
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.analysis.detectors.base import MinuteDetector, Symptom, found
+from gpuwatch.analysis.spells import moments
+from gpuwatch.model.time import MINUTE
+
+_BEARABLE_SILENCE = 5 * MINUTE
+_CLEARING_STEPS = 3
+
+time = pl.col("time")
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    minutes: pl.DataFrame
+    moments: list[pl.DataFrame]
+    claims: list[pl.DataFrame]
+
+
+def diagnose(minutes: pl.DataFrame, opened: int, detectors: Detectors) -> Diagnosis:
+    """Judge the minutes from `opened` on; those before are there to fill the windows."""
+    frame = split(add_context(minutes.lazy()))
+    symptoms: dict[str, tuple[MinuteDetector, Symptom]] = {}
+    for name, detector in detectors:
+        if not isinstance(detector, MinuteDetector):
+            continue
+        for measures in detector.measures():
+            frame = frame.with_columns(**measures)
+        symptom = detector.symptom()
+        after = pl.lit(detector.after) if symptom.after is None else symptom.after
+        frame = frame.with_columns(
+            pl.when(detector.enabled).then(symptom.cause).alias(name), after.alias(f"{name}_after")
+        )
+        symptoms[name] = detector, symptom
+    judged = frame.filter(time >= opened).collect(engine="in-memory")
+
+    diagnosis = Diagnosis(judged, [], [])
+    for rank, (name, (detector, symptom)) in enumerate(symptoms.items()):
+        if judged[name].null_count() == len(judged):
+            continue
+        costs = _costs(judged, name, detector, symptom)
+        diagnosis.moments.append(_moments(costs, name, detector, symptom))
+        if detector.state:
+            claims = costs.filter("charged").with_columns(
+                detector=pl.lit(name),
+                rank=rank,
+                state=pl.lit(detector.state.value),
+                takes_pauses=detector.takes_pauses,
+                upheld=None,
+                witness_start=pl.col("end") - 1,
+            )
+            diagnosis.claims.append(claims.select(CLAIMS.names()).cast(CLAIMS).collect(engine="in-memory"))
+    return diagnosis
+
+
+def _costs(judged: pl.DataFrame, name: str, detector: MinuteDetector, symptom: Symptom) -> pl.LazyFrame:
+    """The rows of the jobs with this symptom, and what it costs each."""
+    named, productive = found(name), pl.col("productive")
+    affected = judged.filter(
+        pl.col("crew").is_in(judged.select(pl.col("crew").filter(named))["crew"].implode())
+    )
+    useful = pl.lit(0) if symptom.useful is None else symptom.useful.fill_nan(None).fill_null(productive)
+    cost = (
+        productive
+        - pl.min_horizontal(productive, "useful")
+        + (pl.col("starting") + pl.col("stalled")) * int(detector.takes_pauses)
+    )
+    whole_job = detector.costs_whole_job
+    return (
+        affected.lazy()
+        .with_columns(useful=useful.cast(pl.Int64), charged=named | (pl.col("member") & whole_job))
+        .with_columns(
+            lost=across_job((cost * pl.col("charged")).sum() // named.sum()) if whole_job else cost,
+            witness=pl.when(named)
+            .then("id")
+            .otherwise(across_job(pl.col("id").filter(named).sort_by(pl.col("gpu").filter(named)).first())),
+        )
+    )
+
+
+def _moments(costs: pl.LazyFrame, name: str, detector: MinuteDetector, symptom: Symptom) -> pl.DataFrame:
+    step = pl.col("step")
+    selection = moments(
+        symptom.evidence,
+        detector=name,
+        sign=symptom.sign,
+        since=pl.col("start")
+        if symptom.onset is None
+        else symptom.onset.clip(time - MINUTE, pl.col("start")),
+        time=pl.col("start"),
+        expires=pl.col("end") + detector.tolerance + _BEARABLE_SILENCE,
+        lost=pl.col("lost") if detector.kind != "fault" else 0,
+        after=pl.col(f"{name}_after"),
+        min_samples=detector.min_samples,
+        tolerance=detector.tolerance,
+        clear_after=pl.max_horizontal(detector.clear_after, _CLEARING_STEPS * step)
+        if detector.clear_after
+        else 0,
+        cause=pl.col(name),
+        severity=symptom.severity,
+    )
+    return costs.select(selection).drop_nulls("cause").collect(engine="in-memory")

@@ -1,0 +1,201 @@
+"""The engine: one pure function for live ticks and for recordings.
+
+samples -> classified samples -> minutes -> symptoms -> spells -> findings and accounts
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from gpuwatch.analysis import accounts, spells, xid_log
+from gpuwatch.analysis.casebook import Case, Casebook, Scope
+from gpuwatch.analysis.context import LONG_MINUTES
+from gpuwatch.analysis.crews import add_crews
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.analysis.diagnosis import diagnose
+from gpuwatch.analysis.inventory import INVENTORY, look_up, number, register
+from gpuwatch.analysis.minutes import summarise
+from gpuwatch.analysis.owners import attach_owners
+from gpuwatch.analysis.samples import SIGNALS_READ, classify, still_needed
+from gpuwatch.analysis.spells import Spell
+from gpuwatch.model.finding import Finding, Gpu
+from gpuwatch.model.telemetry import Telemetry
+from gpuwatch.model.time import MINUTE
+
+_MEANS = (
+    "utilization",
+    "copy_utilization",
+    "power",
+    "temperature",
+    "memory_temperature",
+    "sm_clock",
+    "memory_used",
+)
+MINUTES = pl.Schema(
+    {"time": pl.Int64, "id": pl.UInt32, "job": pl.String, "seen": pl.Int64, "working": pl.Int64}
+    | dict.fromkeys(_MEANS, pl.Float64)
+)
+
+
+@dataclass(frozen=True)
+class EngineState:
+    """A few rows for each GPU, and the open spells and findings. It does not grow with time."""
+
+    until: int = 0
+    closed: int = 0
+    """Minutes before this have been judged."""
+    inventory: pl.DataFrame = field(default_factory=INVENTORY.to_frame)
+    samples: pl.DataFrame = field(default_factory=pl.DataFrame)
+    minutes: pl.DataFrame = field(default_factory=pl.DataFrame)
+    xid_records: pl.DataFrame = field(default_factory=xid_log.RECORDS.to_frame)
+    crashes: Mapping[str, tuple[xid_log.Crash, ...]] = field(default_factory=dict)
+    fault_spells: pl.DataFrame = field(default_factory=spells.MOMENTS.to_frame)
+    minute_spells: pl.DataFrame = field(default_factory=spells.MOMENTS.to_frame)
+    pending: accounts.Pending = field(default_factory=accounts.Pending)
+    cases: Mapping[Scope, Case] = field(default_factory=dict)
+
+    @property
+    def gpus(self) -> pl.DataFrame:
+        return self.inventory.drop("id")
+
+    def open_findings(self) -> list[Finding]:
+        return [case.finding for case in self.cases.values() if case.finding]
+
+    def reporting(self) -> int:
+        """How many GPUs have missed no more than one sample."""
+        if self.samples.is_empty():
+            return 0
+        current = pl.col("next_time").is_null() & (pl.col("time") + 2 * pl.col("hold") >= self.until)
+        return int(self.samples.select(current.sum()).item())
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: list[Finding]
+    """Those raised, changed or resolved, each in its latest form."""
+    accounts: pl.DataFrame
+    """Settled time: `time`, `gpu`, `job`, `state`, `duration`. A row is within a minute, or a whole gap."""
+    minutes: pl.DataFrame
+    """Each GPU's mean readings in the minutes that have finished."""
+
+
+@dataclass
+class _Results:
+    spells: list[Spell] = field(default_factory=list)
+    accounts: list[pl.DataFrame] = field(default_factory=lambda: [accounts.ACCOUNTS.to_frame()])
+    minutes: pl.DataFrame = field(default_factory=MINUTES.to_frame)
+
+
+def step(
+    state: EngineState, telemetry: Telemetry, until: int, detectors: Detectors
+) -> tuple[EngineState, Outcome]:
+    """Advance to `until`. Samples must lie between the last `until` and this one; events may come early."""
+    times = telemetry.samples["time"]
+    if until < state.until or not times.is_between(state.until, until, closed="left").all():
+        raise ValueError(f"samples must lie in [{state.until}, {until})")
+    results = _Results()
+    state = replace(state, inventory=register(state.inventory, telemetry.gpus))
+    allocations = number(telemetry.allocations, state.inventory)
+    state = _take_events(state, telemetry.events, allocations, detectors, results)
+    state = _take_samples(state, telemetry.samples, allocations, detectors, until, results)
+    if detectors.blind.enabled and not state.samples.is_empty():
+        results.spells += detectors.blind.spells(state.samples, state.until, until)
+    state = _judge_minutes(replace(state, until=until), until // MINUTE * MINUTE, detectors, results)
+    return _conclude(state, detectors, results)
+
+
+def flush(state: EngineState, detectors: Detectors) -> Outcome:
+    """End a recording: time in spells that were never confirmed settles as what its samples showed."""
+    results = _Results()
+    state = _judge_minutes(state, state.until, detectors, results)
+    results.accounts.append(accounts.give_up(state.pending))
+    state, outcome = _conclude(state, detectors, results)
+    resolved = [finding for finding in outcome.findings if finding.resolved_at is not None]
+    return replace(outcome, findings=resolved + state.open_findings())
+
+
+def _take_events(
+    state: EngineState,
+    events: pl.DataFrame,
+    allocations: pl.DataFrame,
+    detectors: Detectors,
+    results: _Results,
+) -> EngineState:
+    if events.is_empty() or not detectors.fault.enabled:
+        return state
+    records = xid_log.records(events, state.inventory)
+    results.spells += xid_log.raised_at_once(attach_owners(records, allocations))
+    return replace(state, xid_records=pl.concat([state.xid_records, records]))
+
+
+def _take_samples(
+    state: EngineState,
+    samples: pl.DataFrame,
+    allocations: pl.DataFrame,
+    detectors: Detectors,
+    until: int,
+    results: _Results,
+) -> EngineState:
+    if samples.is_empty():
+        return state
+    samples = samples.select("time", "gpu", *(name for name in SIGNALS_READ if name in samples.columns))
+    samples = attach_owners(number(samples, state.inventory), allocations)
+    waiting, met, samples = xid_log.attach(state.xid_records, samples)
+    classified = classify(state.samples, samples)
+    results.accounts.append(accounts.gaps(classified))
+
+    crashes, xids = xid_log.new_xids(classified, met, state.crashes, state.inventory)
+    moments = [detectors.fault.moments(classified, xids)] if detectors.fault.enabled else []
+    clock = classified.select(
+        "id", "carried", tenure=pl.lit(0, pl.Int64), clock_to="clock", end="time"
+    ).filter(~pl.col("carried"))
+    faults = spells.track(state.fault_spells, moments, clock, until)
+    results.spells += spells.confirmed(faults)
+    return replace(
+        state,
+        samples=classified,
+        xid_records=waiting,
+        crashes=crashes,
+        fault_spells=spells.still_open(faults),
+    )
+
+
+def _judge_minutes(state: EngineState, closed: int, detectors: Detectors, results: _Results) -> EngineState:
+    if closed <= state.closed or state.samples.is_empty():
+        return state
+    new = add_crews(summarise(state.samples, state.closed, closed), state.inventory)
+    minutes = (
+        pl.concat([state.minutes, new], how="diagonal").sort("id", "start") if len(state.minutes) else new
+    )
+    diagnosis = diagnose(minutes, state.closed, detectors)
+    tracked = spells.track(state.minute_spells, diagnosis.moments, new, closed)
+    pending, settled = accounts.settle(state.pending, diagnosis.minutes, diagnosis.claims, tracked)
+    results.spells += spells.confirmed(tracked)
+    results.accounts.append(settled)
+    results.minutes = new.select(MINUTES.names())
+    return replace(
+        state,
+        closed=closed,
+        samples=still_needed(state.samples, closed),
+        minutes=minutes.filter(pl.col("time") >= closed - LONG_MINUTES * MINUTE),
+        minute_spells=spells.still_open(tracked),
+        pending=pending,
+    )
+
+
+def _conclude(state: EngineState, detectors: Detectors, results: _Results) -> tuple[EngineState, Outcome]:
+    findings: list[Finding] = []
+    if results.spells:
+        involved = {spell.id for spell in results.spells} | {
+            gpu for case in state.cases.values() for gpu, _ in case.spells
+        }
+        rows = state.inventory[sorted(involved)].select("id", "node", "index", "uuid").iter_rows()
+        casebook = Casebook(state.cases, {id: Gpu(*gpu) for id, *gpu in rows}, detectors)
+        findings = casebook.apply(results.spells)
+        state = replace(state, cases=casebook.cases)
+
+    def named(rows: pl.DataFrame) -> pl.DataFrame:
+        return rows.select("time", look_up(state.inventory, "gpu"), pl.exclude("time", "id"))
+
+    return state, Outcome(findings, named(pl.concat(results.accounts)), named(results.minutes))

@@ -1,0 +1,103 @@
+"""Follows each GPU's health from sample to sample: is it dead, and does a fatal error still stand?"""
+
+import polars as pl
+
+from gpuwatch.analysis.counters import growth, was_reset
+from gpuwatch.analysis.timeline import GPU, TENURE, Timeline
+from gpuwatch.model.time import HOUR, MINUTE
+from gpuwatch.model.xids import OFF_BUS, XIDS
+
+POWER_CAP, SOFTWARE_THERMAL, HARDWARE_THERMAL, POWER_BRAKE = 0x4, 0x20, 0x40, 0x80
+
+_FATAL_XIDS = [code for code, xid in XIDS.items() if xid.fatal and code != OFF_BUS]
+_REPEATING = ("utilization", "power", "temperature", "sm_clock", "energy")
+
+time, power, xid = pl.col("time"), pl.col("power"), pl.col("xid")
+uncorrected = pl.any_horizontal(growth("ecc_uncorrected") > 0, growth("ecc_uncorrected_lifetime") > 0)
+
+
+def clock_reason(bits: int) -> pl.Expr:
+    return ((pl.col("clock_reasons").cast(pl.Int64) & bits) != 0).fill_null(False)
+
+
+def add_liveness(timeline: Timeline) -> None:
+    """Add `new_xid`, `frozen`, `off_bus` and `dead`. A dead GPU's last readings go on being served."""
+    has_memory = pl.col("memory_used").is_not_null()
+    timeline.accumulate(GPU.latest, last_xid=xid, had_memory=pl.when(has_memory).then(True))
+    repeats = power.is_not_null() & pl.all_horizontal(
+        pl.col(name).eq_missing(GPU.previous(pl.col(name))) for name in _REPEATING
+    )
+    earlier_xid = GPU.previous(pl.col("last_xid"))
+    # A gauge that first appears on a GPU we know is news; at the first sample it may be days old.
+    timeline.add(
+        repeats=repeats,
+        vanished=~has_memory & pl.col("had_memory").fill_null(False),
+        new_xid=pl.when((xid > 0) & xid.ne_missing(earlier_xid) & ~GPU.starts).then(xid.cast(pl.Int32)),
+        old_xid=pl.when((xid > 0) & GPU.starts).then(xid.cast(pl.Int32)),
+        xid_cleared=(xid == 0) & (earlier_xid > 0),
+    )
+
+    fell = pl.any_horizontal(pl.col("new_xid", "old_xid") == OFF_BUS, "logged_off_bus")
+    news = pl.any_horizontal(pl.col("new_xid", "logged_fatal") > 0, "logged_off_bus", uncorrected)
+    lives = power.is_not_null() & ~pl.col("repeats") & ~pl.col("vanished")
+    answers = lives | (pl.col("xid_cleared") & ~pl.col("vanished"))
+    timeline.accumulate(
+        GPU.latest,
+        changed_at=pl.when(~pl.col("repeats") | pl.col("resumed")).then(time),
+        xid_is_old=pl.when(news).then(False).when(pl.col("old_xid") > 0).then(True),
+        off_bus=pl.when(fell).then(True).when(answers).then(False),
+    )
+    # A burn-in is flat too, but not to the milliwatt, and its energy goes on growing.
+    cannot_be_steady = (pl.col("energy") > 0) | ((power != power.round()) & (pl.col("utilization") > 0))
+    stuck = cannot_be_steady & (
+        time - pl.col("changed_at") >= pl.max_horizontal(10 * MINUTE, 4 * pl.col("step"))
+    )
+    timeline.add(frozen=((pl.col("repeats") & pl.col("vanished")) | stuck).fill_null(False))
+    timeline.add(dead=pl.any_horizontal("frozen", "off_bus", pl.col("up") == 0).fill_null(False))
+
+
+def add_health(timeline: Timeline) -> None:
+    """Add `standing` (a fatal error's Xid, or 0 for a counter, until it is repaired) and `down`."""
+    gauge = pl.coalesce("new_xid", "old_xid")
+    error = pl.coalesce(
+        "logged_fatal", pl.when(gauge.is_in(_FATAL_XIDS)).then(gauge), pl.when(uncorrected).then(0)
+    )
+    timeline.add(error=error.cast(pl.Int32))
+    error = pl.col("error")
+    timeline.accumulate(
+        GPU.latest,
+        error_at=pl.when(error.is_not_null()).then(time),
+    )
+
+    def works_after(wait: int) -> pl.Expr:
+        return pl.col("working") & (pl.col("xid_is_old") | (time - pl.col("error_at") >= wait))
+
+    reset = pl.coalesce(was_reset("energy"), "xid_cleared")
+    timeline.accumulate(
+        GPU.latest,
+        standing=pl.when(error.is_not_null()).then(error).when(reset | works_after(HOUR)).then(-1),
+        halted=pl.when(error.is_not_null()).then(True).when(reset | works_after(5 * MINUTE)).then(False),
+    )
+    unfit = pl.any_horizontal("halted", pl.col("recovery_action") > 0, pl.col("driver_stalled") == 1)
+    timeline.add(down=pl.col("dead") | (unfit & ~pl.col("working")).fill_null(False))
+    _add_links(timeline)
+
+
+def _add_links(timeline: Timeline) -> None:
+    # An idle link narrows to save power, so only its width under load counts.
+    timeline.add(lanes=pl.when("working").then("pcie_width"))
+    timeline.accumulate(GPU.peak, most_lanes=pl.col("lanes"), most_ports=pl.col("network_ports_active"))
+    timeline.add(
+        narrowed=(pl.col("lanes") < pl.col("most_lanes")).fill_null(False),
+        nvlink_errors=pl.sum_horizontal(
+            growth(name) for name in ("nvlink_replays", "nvlink_recoveries", "nvlink_crc_errors")
+        ),
+    )
+    # The job's pace while its links were sound is what a slow link is measured against.
+    troubled = pl.any_horizontal(
+        "narrowed", pl.col("nvlink_errors") > 0, growth("pcie_replays") > 0, growth("network_errors") > 0
+    )
+    pace = pl.when(pl.col("working") & ~troubled.fill_null(False)).then("copy_utilization")
+    timeline.accumulate(
+        TENURE.total, sound_pace=pace.cast(pl.Int64), sound_samples=pace.is_not_null().cast(pl.Int64)
+    )

@@ -1,0 +1,62 @@
+"""The first stage: each sample, with all that can be said of it from its own GPU's past."""
+
+import polars as pl
+
+from gpuwatch.analysis.activity import add_activity, add_load
+from gpuwatch.analysis.counters import COUNTERS, add_counters, rate
+from gpuwatch.analysis.health import add_health, add_liveness
+from gpuwatch.analysis.runs import Runs, changes
+from gpuwatch.analysis.tenure import add_tenure
+from gpuwatch.analysis.timeline import Timeline
+from gpuwatch.analysis.timing import add_timing
+
+SIGNALS_READ = (
+    *COUNTERS,
+    "utilization",
+    "copy_utilization",
+    "encoder_utilization",
+    "decoder_utilization",
+    "engine_active",
+    "sm_active",
+    "tensor_active",
+    "dram_active",
+    "nvlink_tx",
+    "power",
+    "power_limit",
+    "temperature",
+    "memory_temperature",
+    "sm_clock",
+    "clock_reasons",
+    "memory_used",
+    "processes",
+    "spanning_processes",
+    "mig",
+    "xid",
+    "up",
+    "driver_stalled",
+    "recovery_action",
+    "remap_pending",
+    "remap_failed",
+    "fabric_health",
+    "pcie_width",
+    "network_ports_active",
+)
+
+
+def classify(carried: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
+    """The carried rows and the new ones, by GPU and time. `next_time` is null on each GPU's last."""
+    absent = [pl.lit(None, pl.Float64).alias(name) for name in SIGNALS_READ if name not in samples.columns]
+    timeline = Timeline(carried, samples.with_columns(absent))
+    for stage in (add_timing, add_counters, add_load, add_liveness, add_tenure, add_activity, add_health):
+        stage(timeline)
+    timeline.add(
+        cpu_cores=rate("job_cpu_seconds"),
+        write_rate=rate("job_written_bytes"),
+        network_rate=rate("network_bytes"),
+    )
+    return timeline.collect().with_columns(next_time=Runs(changes("id")).next(pl.col("time")))
+
+
+def still_needed(samples: pl.DataFrame, closed: int) -> pl.DataFrame:
+    """Each GPU's last sample, and those that reach into the minute that is still open."""
+    return samples.filter((pl.col("next_time") > closed).fill_null(True))

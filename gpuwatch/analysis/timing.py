@@ -1,0 +1,42 @@
+"""Learns each GPU's step, which says how long a sample stands for."""
+
+import polars as pl
+
+from gpuwatch.analysis.timeline import GPU, Timeline
+from gpuwatch.model.time import HOUR, MINUTE, SECOND
+
+_FIRST_STEP = 10 * MINUTE
+_LONGEST_STEP = HOUR
+
+
+def add_timing(timeline: Timeline) -> None:
+    """Add `gap`, `step`, `hold`, `resumed` (data was missing before this sample) and `clock`."""
+    time, step = pl.col("time"), pl.col("step")
+    timeline.add(gap=time - GPU.previous(time))
+    for older, newer in (("gap_2", "gap"), ("gap_3", "gap_2"), ("gap_4", "gap_3")):
+        timeline.add(**{older: pl.coalesce(GPU.previous(pl.col(newer)), newer)})
+
+    # The second largest of four gaps ignores one outage, and is not fooled by samples that come in pairs.
+    second_largest = pl.max_horizontal(
+        pl.min_horizontal(pl.max_horizontal("gap", "gap_2"), pl.max_horizontal("gap_3", "gap_4")),
+        pl.min_horizontal("gap", "gap_2"),
+        pl.min_horizontal("gap_3", "gap_4"),
+    )
+    timeline.add(step=second_largest.fill_null(_FIRST_STEP).clip(upper_bound=_LONGEST_STEP))
+    timeline.add(
+        hold=step + pl.max_horizontal(step // 4, SECOND),  # the allowance is for jitter
+        informative=pl.any_horizontal(
+            pl.col("utilization", "engine_active", "power").is_not_null(),
+            pl.col("up") == 0,
+            pl.col("driver_stalled") == 1,
+        ).fill_null(False),
+    )
+    held = GPU.previous(pl.col("hold"))
+    timeline.add(
+        resumed=(pl.col("gap") > 2 * held).fill_null(True),
+        observed=pl.when(GPU.previous(pl.col("informative")))
+        .then(pl.min_horizontal("gap", held))
+        .otherwise(0),
+    )
+    # This clock stands still while data is missing, so silence neither confirms nor clears anything.
+    timeline.accumulate(GPU.total, clock=pl.col("observed"))
