@@ -1,0 +1,16 @@
+"""The node side. It runs beside every job, so it never imports polars, and weighs its other imports."""
+
+
+def driver_problem() -> str | None:
+    """Why NVML is unusable on this machine, in a sentence, or None if it works."""
+    # Imported late, because the NVML process loads this package too.
+    from gpuwatch.exporter.session import Session
+
+    session = Session()
+    try:
+        answer = session.read()
+        while answer.get("starting"):
+            answer = session.read()
+        return answer.get("problem")
+    finally:
+        session.close()

@@ -1,0 +1,148 @@
+"""Reads every source into a snapshot."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from threading import Event
+from typing import Any
+
+from gpuwatch.exporter.dcgm import HostEngine, NeighbourExporter, Profiles
+from gpuwatch.exporter.driver import Driver
+from gpuwatch.exporter.network import Network
+from gpuwatch.exporter.options import Options
+from gpuwatch.exporter.owners.api_server import ApiServer
+from gpuwatch.exporter.owners.attribution import Attribution, ByGpu
+from gpuwatch.exporter.owners.claim import Claim
+from gpuwatch.exporter.owners.job_files import job_file_claims
+from gpuwatch.exporter.owners.proc import Proc
+from gpuwatch.exporter.owners.slurm import Slurm
+from gpuwatch.exporter.snapshot import Health, Reading, Snapshot
+from gpuwatch.exporter.source import Source
+from gpuwatch.exporter.state import State
+from gpuwatch.exporter.xids import XidEvent, XidJournal
+from gpuwatch.model.xids import OFF_BUS
+
+log = logging.getLogger(__name__)
+
+# Short, because the readings wait for these sources, and the analyzer takes only fresh ones.
+_HOST_TIMEOUT = 2.0
+# A kubelet that restarts has not ended its pods.
+_CLAIMS_OUTLIVE_SOURCE = 300.0
+
+
+class Collector:
+    def __init__(self, options: Options, *, queue_xids: bool = False) -> None:
+        boot = ""
+        with suppress(OSError):
+            boot = (options.proc / "sys/kernel/random/boot_id").read_text().strip()
+        state = State(options.state_dir, boot)
+        self.xids = XidJournal(state, self._on_xid, queue=queue_xids)
+        self.driver = Driver(state, options.timeout, self.xids.from_nvml)
+
+        proc = Proc(options.proc)
+        claimers = {"slurm": Slurm(proc, options.sys, options.slurm_minors).claims}
+        if options.job_mapping_dir:
+            claimers["job_files"] = partial(job_file_claims, options.job_mapping_dir, options.slurm_minors)
+        if options.kubernetes:
+            from gpuwatch.exporter.owners.kubernetes import Kubernetes
+
+            claimers["kubernetes"] = Kubernetes(options, ApiServer(options.timeout)).claims
+        self._claims: dict[str, tuple[float, list[Claim]]] = dict.fromkeys(claimers, (0, []))
+        self._attribution = Attribution(proc, options.node, kubernetes=options.kubernetes)
+        self._holders: ByGpu = {}
+
+        self._dcgm: HostEngine | NeighbourExporter | None = None
+        if options.dcgm_exporter:
+            self._dcgm = NeighbourExporter(options.dcgm_exporter, options.timeout)
+        elif options.host_engine:
+            self._dcgm = HostEngine(options.host_engine, options.interval, options.timeout)
+
+        readers: dict[str, Any] = {
+            **claimers,
+            "processes": self._attribution.attribute,
+            "network": Network(options.sys).read,
+            **({"dcgm": self._dcgm.read} if self._dcgm else {}),
+        }
+        self._sources: dict[str, Source[Any]] = {
+            name: Source(read, _HOST_TIMEOUT) for name, read in readers.items()
+        }
+        self._health: dict[str, Health] = {}
+        self.has_read = Event()
+        self.xids.follow(options.kmsg)
+
+    def collect(self) -> Snapshot:
+        began = time.monotonic()
+        readings = self.driver.read()
+        self.has_read.set()
+        nvml = Health(self.driver.answer.get("problem"), time.monotonic() - began)
+        sources = self._sources
+
+        sources["network"].start()
+        if self._dcgm:
+            sources["dcgm"].start()
+        self._add_owners(readings)
+        ports, node_values = sources["network"].result() or ([], {})
+        profiles: Profiles = (self._dcgm and sources["dcgm"].result()) or {}
+        for reading in readings:
+            if not reading.values.get("up"):
+                continue
+            reading.values |= node_values
+            _fill(reading.values, profiles.get((reading.gpu.uuid, None), {}))
+            for instance in reading.instances:
+                _fill(instance.values, profiles.get((reading.gpu.uuid, instance.id), {}))
+
+        health = {"nvml": nvml, "nvml_events": self._events_health(), "kernel_log": self.xids.kernel_health}
+        health |= {name: source.health for name, source in sources.items()}
+        self._log_changes(health)
+        return Snapshot(time.time(), readings, ports, health)
+
+    def close(self) -> None:
+        self.driver.close()
+        if self._dcgm:
+            self._dcgm.close()
+
+    def _add_owners(self, readings: list[Reading]) -> None:
+        for name in self._claims:
+            self._sources[name].start(readings)
+        for name, (claimed_at, _) in self._claims.items():
+            if (claims := self._sources[name].result()) is not None:
+                self._claims[name] = time.monotonic(), claims
+            elif time.monotonic() - claimed_at > _CLAIMS_OUTLIVE_SOURCE:
+                self._claims[name] = claimed_at, []
+
+        claims = [claim for _, claims in self._claims.values() for claim in claims]
+        self._sources["processes"].start(readings, claims, self._holders)
+        self._holders = self._sources["processes"].result() or {
+            each.gpu.uuid: self._attribution.without_processes(each.gpu.uuid, claims, self._holders)
+            for each in readings
+        }
+        for place, reading in enumerate(readings):
+            holders = self._holders[reading.gpu.uuid]
+            values = reading.values | holders.values if reading.values.get("up") else reading.values
+            readings[place] = Reading(
+                reading.gpu, values, reading.instances, holders.processes, holders.owners
+            )
+
+    def _events_health(self) -> Health:
+        listening = any(gpu.get("has_events") for gpu in self.driver.answer.get("gpus", ()))
+        return Health(None if listening else "No GPU sends Xid events.", 0)
+
+    def _on_xid(self, event: XidEvent) -> None:
+        for gpu in self.driver.known if event.code == OFF_BUS and not event.switch else ():
+            if gpu.address == event.address:
+                self.driver.fell_off_bus(gpu.uuid)
+
+    def _log_changes(self, health: dict[str, Health]) -> None:
+        for name, now in health.items():
+            before = self._health.get(name, Health(None, 0))
+            if now.problem and now.problem != before.problem:
+                log.warning("Source %s: %s", name, now.problem)
+            elif before.problem and not now.problem:
+                log.info("Source %s works again.", name)
+        self._health = health
+
+
+def _fill(values: dict[str, float], spare: dict[str, float]) -> None:
+    for name, value in spare.items():
+        values.setdefault(name, value)

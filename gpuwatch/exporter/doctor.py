@@ -1,0 +1,175 @@
+"""What this machine supports and why not, what a swap from dcgm-exporter would lose, and a second opinion."""
+
+import shutil
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gpuwatch.exporter import smi
+from gpuwatch.exporter.collector import Collector
+from gpuwatch.exporter.counters import STOCK_FILE, Counters, all_counters, read_counters
+from gpuwatch.exporter.options import Dialect, Options
+from gpuwatch.exporter.snapshot import Reading, Snapshot
+from gpuwatch.model.signals import SIGNALS, Call, Field, Gpm
+
+# The signals in dcgm-exporter's default counters file.
+_STOCK = {
+    *("sm_clock", "memory_clock", "memory_temperature", "temperature", "power", "energy", "pcie_replays"),
+    *("utilization", "copy_utilization", "encoder_utilization", "decoder_utilization", "xid"),
+    *("memory_free", "memory_used", "memory_reserved", "nvlink_bandwidth", "vgpu_license"),
+    *("remapped_uncorrectable", "remapped_correctable", "remap_failed"),
+    *("engine_active", "tensor_active", "dram_active", "pcie_tx", "pcie_rx"),
+}
+_COSTS = {
+    "kernel_log": "It takes CAP_SYSLOG. Without it, some Xids and all SXids are missed.",
+    "nvml_events": "Xids come from the kernel log alone.",
+}
+_REASONS = {
+    "network_": "no InfiniBand or RoCE port gives it",
+    "job_cpu": "measured only while one job has processes on the GPU",
+    "job_written": "needs one job on the GPU, and the right to read its /proc/PID/io",
+    "fabric_": "not on an NVLink fabric",
+    "vgpu_": "not a vGPU",
+    "xid": "neither the kernel log nor NVML's events can be read",
+}
+_NOT_UNDER_MIG = ("utilization", "busy_seconds", "spinning_seconds")
+
+
+class Doctor:
+    """Each method gives the lines of one section."""
+
+    def __init__(self, options: Options) -> None:
+        path = options.collectors or (STOCK_FILE if STOCK_FILE.exists() else None)
+        self._counters = read_counters(path) if path else _stock_counters()
+        self._counters_origin = str(path or "its default counters")
+        self._smi_problem = ""
+        self._theirs: dict[str, dict[str, float]] = {}
+        collector = Collector(replace(options, interval=1))
+        try:
+            self._before = collector.collect()
+            while collector.driver.answer.get("starting"):
+                self._before = collector.collect()
+            self._ask_smi(options.timeout)
+            time.sleep(2.5 if options.host_engine else 0.2)  # Rates need two readings; dcgmi, its first.
+            self._after: Snapshot = collector.collect()
+            self._outcomes: list[dict[str, Any]] = collector.driver.answer.get("gpus", [])
+        finally:
+            collector.close()
+        answering = {index for index, outcome in enumerate(self._outcomes) if outcome["status"] == "ok"}
+        self._working = [reading for reading in self._after.readings if reading.gpu.index in answering]
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every GPU could be read."""
+        return bool(self._outcomes) and len(self._working) == len(self._outcomes)
+
+    def gpus(self) -> Iterator[str]:
+        readings = {reading.gpu.index: reading for reading in self._after.readings}
+        for index, outcome in enumerate(self._outcomes):
+            if outcome["status"] != "ok":
+                yield f"{index}: {outcome['status'].replace('_', ' ')} ({outcome['why']})"
+                continue
+            gpu, values = readings[index].gpu, readings[index].values
+            driver = gpu.details.get("driver_version", "unknown")
+            yield f"{index}: {gpu.model}, {gpu.uuid}, /dev/nvidia{gpu.minor}, driver {driver}"
+            for instance in readings[index].instances:
+                yield f"   MIG instance {instance.id}: {instance.profile}"
+            for owner in readings[index].owners:
+                yield f"   held by {owner.job} (scheduler: {owner.scheduler})"
+            if count := values.get("unattributed_processes"):
+                yield f"   processes with no known owner: {count:g} (a container needs the host's PIDs)"
+        if not self._outcomes:
+            yield self._after.sources["nvml"].problem or ""
+
+    def sources(self) -> Iterator[str]:
+        for name, health in self._after.sources.items():
+            cost = f" {_COSTS[name]}" if name in _COSTS and self._working else ""
+            yield f"{name}: {health.problem.rstrip('.')}.{cost}" if health.problem else f"{name}: ok"
+
+    def missing(self) -> Iterator[str]:
+        grouped: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for name in SIGNALS:
+            for why, gpus in self._lacking(name).items():
+                grouped[gpus, why].append(name)
+        for (gpus, why), names in grouped.items():
+            yield f"{', '.join(names)} ({gpus}): {why}"
+
+    def lost_in_swap(self) -> Iterator[str]:
+        if not self._working:
+            return
+        lost = [f"{name}: gpuwatch does not have this field" for name in self._counters.unsupported]
+        for family in self._counters.families:
+            lost += [
+                f"{family.name} ({gpus}): {why}"
+                for why, gpus in self._lacking(family.signal or "xid").items()
+            ]
+        yield f"Going by {self._counters_origin}: {'these would have no series.' if lost else 'nothing.'}"
+        yield from lost
+        if lost:
+            yield "What the GPU itself lacks, dcgm-exporter does not have either."
+
+    def second_opinion(self) -> Iterator[str]:
+        if self._smi_problem and self._working:
+            yield self._smi_problem
+            return
+        before = {reading.gpu.uuid: reading.values for reading in self._before.readings}
+        for reading in self._working:
+            uuid = reading.gpu.uuid
+            comparisons = smi.compare(before.get(uuid, {}), self._theirs.get(uuid, {}), reading.values)
+            agreed = sum(each.agrees for each in comparisons)
+            yield f"GPU {reading.gpu.index}: {agreed} of {len(comparisons)} readings agree"
+            for each in comparisons:
+                if not each.agrees:
+                    ours, theirs = (
+                        "nothing" if value is None else f"{value:g}" for value in (each.ours, each.theirs)
+                    )
+                    unit = SIGNALS[each.signal].unit
+                    yield f"   {each.signal} ({unit}): we read {ours}, nvidia-smi {theirs}"
+
+    def _ask_smi(self, timeout: float) -> None:
+        if not shutil.which("nvidia-smi"):
+            self._smi_problem = "nvidia-smi is not on PATH, so nothing was compared."
+            return
+        try:
+            self._theirs = smi.query(timeout)
+        except (OSError, subprocess.SubprocessError, KeyError) as error:
+            self._smi_problem = f"nvidia-smi failed ({type(error).__name__}), so nothing was compared."
+
+    def _lacking(self, name: str) -> dict[str, str]:
+        """Which GPUs lack a signal, by reason."""
+        hears_xids = not all(self._after.sources[each].problem for each in _COSTS)
+        indices: defaultdict[str, list[str]] = defaultdict(list)
+        for reading in self._working:
+            values = (reading.values, *(instance.values for instance in reading.instances))
+            if not (hears_xids if name == "xid" else any(name in each for each in values)):
+                indices[self._why(name, reading)].append(str(reading.gpu.index))
+        everywhere = len(self._working)
+        return {
+            why: "all GPUs" if len(each) == everywhere else f"GPU {', '.join(each)}"
+            for why, each in indices.items()
+        }
+
+    def _why(self, name: str, reading: Reading) -> str:
+        for prefix, reason in _REASONS.items():
+            if name.startswith(prefix):
+                return reason
+        if reading.values.get("mig") and name.endswith(_NOT_UNDER_MIG):
+            return "NVML does not measure it under MIG"
+        failures = self._outcomes[reading.gpu.index]["failures"]
+        match SIGNALS[name].nvml:
+            case (Gpm(), *_):
+                return "before Hopper only DCGM has it; see --remote-hostengine-info and --dcgm-exporter-url"
+            case (Call(function=function), *_) if f"nvmlDevice{function}" in failures:
+                return f"NVML says: {failures[f'nvmlDevice{function}']}"
+            case (Field(), *_):
+                return "NVML does not have the field for this GPU"
+        if name.endswith("processes"):
+            return f"NVML says: {failures.get('nvmlDeviceGetComputeRunningProcesses_v3', 'nothing')}"
+        return "NVML does not have it for this GPU"
+
+
+def _stock_counters() -> Counters:
+    return Counters([family for family in all_counters(Dialect.CLASSIC).families if family.signal in _STOCK])

@@ -1,0 +1,129 @@
+"""The NVML source: keeps a session going, and decides what is a GPU's fault and what is only ours."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from gpuwatch.exporter.growth import Growth
+from gpuwatch.exporter.session import Session
+from gpuwatch.exporter.snapshot import Identity, Instance, Process, Reading, Values
+from gpuwatch.exporter.state import State
+
+log = logging.getLogger(__name__)
+
+_LONGEST_RETRY = 60.0
+_FAULTS: dict[str, Values] = {
+    "lost": {"up": 0},
+    "stalled": {"driver_stalled": 1},
+    "needs_reset": {"up": 1, "driver_stalled": 0, "recovery_action": 1},
+}
+
+
+class Driver:
+    def __init__(self, state: State, timeout: float, on_xid: Callable[[str, int], None]) -> None:
+        self._state = state
+        self._start = partial(Session, timeout, on_xid)
+        self._session: Session | None = None
+        self._abandoned: Session | None = None
+        self._sessions = 0
+        self._retry_at, self._retry_delay = 0.0, 1.0
+        self._released_until = 0.0
+        self._activity: defaultdict[tuple[str, str], Growth] = defaultdict(Growth)
+        self._statuses: dict[str, str] = state.get("faults", {})
+        self.known = [Identity(**each) for each in state.get("gpus", [])]
+        self.answer: dict[str, Any] = {}
+        """The session's latest answer, as it came."""
+
+    def read(self) -> list[Reading]:
+        """A row for each GPU that works or is at fault, and none for one that we merely cannot reach."""
+        if time.monotonic() < self._released_until:
+            self.answer = {"problem": "NVML is released on request."}
+            return []
+        self._renew_session()
+        assert self._session
+        self.answer = answer = self._session.read()
+
+        gpus = answer.get("gpus", [])
+        outcomes = [(self._identify(index, gpus), gpu) for index, gpu in enumerate(gpus)]
+        listed = {identity.uuid for identity, _ in outcomes}
+        for identity in self.known:
+            if identity.uuid not in listed:
+                stalled = answer.get("stalled") or (answer.get("starting") and self._is(identity, "stalled"))
+                outcomes.append((identity, {"status": "stalled" if stalled else "unreadable"}))
+
+        readings = [reading for each in outcomes if (reading := self._reading(*each))]
+        if gpus:
+            # A lost GPU drops off the driver's list, and only its return shows that it is mended.
+            self.known = [
+                each for each, _ in outcomes if each.uuid and (each.uuid in listed or self._is(each, "lost"))
+            ]
+        faults = {uuid: status for uuid, status in self._statuses.items() if status == "lost"}
+        self._state.save(gpus=[asdict(each) for each in self.known], faults=faults)
+        return readings
+
+    def fell_off_bus(self, uuid: str) -> None:
+        """The kernel's word settles what NVML's "unknown error" leaves open."""
+        self._statuses = self._statuses | {uuid: "lost"}
+
+    def release(self, seconds: float) -> None:
+        """Let go of NVML, since an open session blocks a GPU's reset. Zero takes it back."""
+        self._released_until = time.monotonic() + seconds
+        if seconds:
+            self.close()
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+            self._session, self._abandoned = None, self._session
+
+    def _renew_session(self) -> None:
+        # A lost GPU alone is no reason: the next session might not start, and cost us the other GPUs.
+        statuses = {gpu["status"] for gpu in self.answer.get("gpus", [])}
+        troubled = "problem" in self.answer or statuses & {"stalled", "unreadable"}
+        if not troubled:
+            self._retry_delay = 1.0
+        elif not self.answer.get("starting") and time.monotonic() >= self._retry_at:
+            # Processes that are stuck in the kernel cannot be killed, and must not pile up.
+            if not (self._abandoned and self._abandoned.alive and self._session and self._session.alive):
+                self.close()
+            self._retry_at = time.monotonic() + self._retry_delay
+            self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY)
+        if not (self._session and self._session.alive):
+            self._session = self._start()
+            self._sessions += 1
+
+    def _identify(self, index: int, gpus: list[dict[str, Any]]) -> Identity:
+        if gpus[index]["identity"]:
+            return Identity(**gpus[index]["identity"])
+        # It would not open. Trust its old place in the list only if no other GPU has moved.
+        places = {each.index: each for each in self.known}
+        unmoved = len(places) == len(gpus) and all(
+            not gpu["identity"] or (place in places and places[place].uuid == gpu["identity"]["uuid"])
+            for place, gpu in enumerate(gpus)
+        )
+        return places[index] if unmoved and index in places else Identity(index)
+
+    def _is(self, gpu: Identity, status: str) -> bool:
+        return self._statuses.get(gpu.uuid or str(gpu.index)) == status
+
+    def _reading(self, gpu: Identity, outcome: dict[str, Any]) -> Reading | None:
+        status = outcome["status"]
+        if status in ("unreadable", "stalled") and self._is(gpu, "lost"):
+            status = "lost"
+        if status != "ok" and "why" in outcome and not self._is(gpu, status):
+            log.warning("GPU %d is %s: %s", gpu.index, status.replace("needs_", "due a "), outcome["why"])
+        self._statuses[gpu.uuid or str(gpu.index)] = status
+        if status != "ok":
+            return Reading(gpu, dict(_FAULTS[status])) if status in _FAULTS else None
+
+        values = outcome["values"] | {"up": 1, "driver_stalled": 0}
+        for name in ("busy_seconds", "spinning_seconds"):
+            if name in values:
+                values[name] = self._activity[gpu.uuid, name].add({self._sessions: values[name]})
+        listed = outcome["processes"]
+        processes = None if listed is None else [Process(*each) for each in listed]
+        return Reading(gpu, values, [Instance(**each) for each in outcome["instances"]], processes)

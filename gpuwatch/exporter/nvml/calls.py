@@ -1,0 +1,32 @@
+"""What a failed NVML call means."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+# These say nothing about the one reading: the GPU, or our way to it, is gone.
+_NO_DEVICE = {
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+    pynvml.NVML_ERROR_UNINITIALIZED,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+}
+
+
+class Probe:
+    """Makes calls that a GPU may not support, and notes why each failed."""
+
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The result, or None."""
+        try:
+            return function(*args)
+        except pynvml.NVMLError as error:
+            if error.value in _NO_DEVICE:
+                raise
+            self.failures[function.__name__] = str(error)
+            return None

@@ -1,0 +1,68 @@
+"""What the operator chose. The command line fills it in, and explains each field."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from gpuwatch.exporter.session import DRIVER_TIMEOUT
+
+
+class Dialect(StrEnum):
+    """The names of a dcgm-exporter release."""
+
+    CLASSIC = "classic"
+    LOWER_CASE_HOST = "4.8"
+    RENAMED = "4.9"
+
+
+def default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/gpuwatch")
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "gpuwatch")  # noqa: PTH111
+
+
+@dataclass(frozen=True)
+class Options:
+    """Durations are in seconds."""
+
+    node: str = field(default_factory=lambda: os.environ.get("NODE_NAME") or socket.gethostname())
+    interval: float = 15
+    timeout: float = DRIVER_TIMEOUT
+    release_for: float = 120
+    proc: Path = Path("/proc")
+    sys: Path = Path("/sys")
+    kmsg: Path = Path("/dev/kmsg")
+    state_dir: Path | None = None
+
+    address: str = ":9400"
+    web_config: Path | None = None
+    systemd_socket: bool = False
+    otlp_endpoint: str | None = None
+
+    collectors: Path | None = None
+    configmap: str | None = None
+    dialect: Dialect = Dialect.CLASSIC
+    devices: str = "f"
+    no_hostname: bool = False
+    old_namespace: bool = False
+    replace_blanks: bool = False
+    user_labels: bool = False
+    xid_window: float = 300
+
+    host_engine: str | None = None
+    dcgm_exporter: str | None = None
+
+    job_mapping_dir: Path | None = None
+    slurm_minors: Sequence[int] = ()
+
+    kubernetes: bool = False
+    kubelet_socket: Path = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    resource_names: Sequence[str] = ()
+    virtual_gpus: bool = False
+    dra: bool = False
+    pod_uid: bool = False
+    pod_labels: bool = False
+    pod_label_patterns: Sequence[str] = ()

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from gpuwatch.exporter.snapshot import Owner
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A scheduler's word that a job holds a GPU, whether or not it runs anything there."""
+
+    uuid: str
+    owner: Owner
+    pids: frozenset[int] = frozenset()
+    """All the job's processes on this node, where the scheduler tracks them."""
+    pod_uid: str = ""

@@ -1,0 +1,68 @@
+"""Checks our readings against nvidia-smi's."""
+
+import csv
+import re
+import subprocess
+from dataclasses import dataclass
+
+from gpuwatch.exporter.snapshot import Values
+from gpuwatch.model.signals import SIGNALS
+
+_WORDS = {"no": 0, "yes": 1, "none": 0, "reset": 1, "reboot": 2, "drain p2p": 3, "drain and reset": 4}
+# How far two readings, moments apart, may differ. Other units must agree exactly.
+_LEEWAY = {"%": 10, "W": 25, "°C": 2, "MHz": 100, "MiB": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    signal: str
+    ours: float | None
+    theirs: float | None
+    agrees: bool
+
+
+def query(timeout: float) -> dict[str, Values]:
+    """By UUID. One field that it does not know makes nvidia-smi refuse them all, so ask what it has."""
+
+    def run(*args: str) -> str:
+        return subprocess.run(
+            ["nvidia-smi", *args], capture_output=True, text=True, timeout=timeout, check=True
+        ).stdout
+
+    offered = set(re.findall(r'"([\w.]+)"', run("--help-query-gpu")))
+    fields = [name for signal in SIGNALS.values() for name in signal.smi if name in offered]
+    return parse(run(f"--query-gpu=uuid,{','.join(fields)}", "--format=csv"))
+
+
+def parse(text: str) -> dict[str, Values]:
+    gpus = {}
+    for row in csv.DictReader(text.strip().splitlines(), skipinitialspace=True, restval="", restkey=""):
+        cells = {name.partition(" [")[0]: cell for name, cell in row.items()}
+        values: Values = {}
+        for signal in SIGNALS.values():
+            numbers = (_number(cells.get(name, "")) for name in signal.smi)
+            if (number := next((each for each in numbers if each is not None), None)) is not None:
+                values[signal.name] = number
+        gpus[cells["uuid"]] = values
+    return gpus
+
+
+def compare(before: Values, theirs: Values, after: Values) -> list[Comparison]:
+    """nvidia-smi ran between our two readings, so its value should lie about between them."""
+    comparisons = []
+    for name, signal in SIGNALS.items():
+        ours = [each[name] for each in (before, after) if name in each]
+        if signal.smi and (ours or name in theirs):
+            leeway = _LEEWAY.get(signal.unit, 0)
+            agrees = (
+                bool(ours) and name in theirs and min(ours) - leeway <= theirs[name] <= max(ours) + leeway
+            )
+            comparisons.append(Comparison(name, ours[-1] if ours else None, theirs.get(name), agrees))
+    return comparisons
+
+
+def _number(cell: str) -> float | None:
+    if re.fullmatch(r"0x[0-9a-fA-F]+", cell):
+        return int(cell, 16)
+    match = re.match(r"\d+(\.\d+)?", cell)
+    return float(match[0]) if match else _WORDS.get(cell.lower())

@@ -1,0 +1,35 @@
+"""Runs a source under a deadline, so that its failure costs only its own series."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from gpuwatch.exporter.attempt import Attempt
+from gpuwatch.exporter.snapshot import Health
+
+T = TypeVar("T")
+
+
+class Source(Generic[T]):
+    """Even /proc can block for good: a process's files wait while the process is stuck in the driver."""
+
+    def __init__(self, read: Callable[..., T], timeout: float) -> None:
+        self._read = read
+        self._timeout = timeout
+        self._attempt: Attempt[T] | None = None
+        self._overdue = False
+        self.health = Health(None, 0)
+
+    def start(self, *args: object) -> None:
+        self._overdue = bool(self._attempt and self._attempt.is_alive())
+        if not self._overdue:
+            self._attempt = Attempt(lambda: self._read(*args), self._timeout)
+
+    def result(self) -> T | None:
+        assert self._attempt
+        value = problem = None
+        try:
+            value = self._attempt.result()
+        except Exception as error:
+            problem = str(error) or repr(error)
+        self.health = Health(problem, self._attempt.duration)
+        return None if self._overdue else value  # That would answer an earlier question.

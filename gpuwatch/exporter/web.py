@@ -1,0 +1,107 @@
+"""Serves /metrics and /health. The standard library's server costs a third of aiohttp's memory."""
+
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from threading import Thread
+
+from gpuwatch.model.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Route = Callable[[], tuple[int, str, bytes]]
+"""Gives a status, a content type and a body."""
+
+_WORKERS = 8
+_CLIENT_TIMEOUT = 5
+_SYSTEMD_SOCKET = 3
+_CLIENT_AUTH = {
+    "NoClientCert": ssl.CERT_NONE,
+    "VerifyClientCertIfGiven": ssl.CERT_OPTIONAL,
+    "RequireAndVerifyClientCert": ssl.CERT_REQUIRED,
+}
+
+
+def listen(address: str, systemd_socket: bool) -> socket.socket:
+    host, colon, port = address.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 2**16):
+        raise UserError(f"--address {address!r} is not HOST:PORT or :PORT")
+    try:
+        if systemd_socket:
+            return socket.socket(fileno=_SYSTEMD_SOCKET)
+        both = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), int(port)), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        where = "the socket from systemd" if systemd_socket else address
+        raise UserError(f"cannot listen on {where}: {str(error.strerror).partition(' (while')[0]}") from None
+
+
+def tls_context(path: Path) -> ssl.SSLContext | None:
+    """From a Prometheus exporter-toolkit file. What we cannot enforce is refused, never skipped."""
+    import yaml
+
+    try:
+        config = dict(yaml.safe_load(path.read_bytes()) or {})
+        tls = dict(config.pop("tls_server_config", None) or {})
+        known = {"cert_file", "key_file", "client_ca_file", "client_auth_type", "min_version"}
+        if unsupported := [*(key for key in config if config[key]), *(tls.keys() - known)]:
+            raise UserError(f"{path}: gpuwatch does not support {', '.join(map(str, unsupported))}")
+        if not tls:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(path.parent / tls["cert_file"], path.parent / tls["key_file"])
+        if tls.get("min_version") == "TLS13":
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+        if "client_ca_file" in tls:
+            context.load_verify_locations(path.parent / tls["client_ca_file"])
+            context.verify_mode = _CLIENT_AUTH[tls["client_auth_type"]]
+        elif tls.get("client_auth_type", "NoClientCert") != "NoClientCert":
+            raise KeyError("client_ca_file")
+    except KeyError as error:
+        raise UserError(f"{path}: {error} is missing or not supported") from None
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot use {path} or a file that it names: {error}") from None
+    return context
+
+
+def serve(listener: socket.socket, routes: dict[str, Route], tls: ssl.SSLContext | None) -> None:
+    """Answer in the background, on a fixed number of threads, so that no flood can take the node's memory."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            route = routes.get(self.path.partition("?")[0])
+            status, content_type, body = route() if route else (404, "text/plain", b"Not found\n")
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def do_HEAD(self) -> None:
+            self.do_GET()
+
+        def log_message(self, format: str, *args: object) -> None:
+            log.debug("%r", format % args)
+
+    def answer_one() -> None:
+        client, address = listener.accept()
+        client.settimeout(_CLIENT_TIMEOUT)
+        with client, tls.wrap_socket(client, server_side=True) if tls else client as connection:
+            Handler(connection, address, None)  # type: ignore[arg-type]
+
+    def work() -> None:
+        while True:
+            try:
+                with suppress(OSError):  # The client went away, or failed the handshake.
+                    answer_one()
+            except Exception:
+                log.exception("A request failed.")
+
+    for _ in range(_WORKERS):
+        Thread(target=work, daemon=True).start()
