@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from gpuwatch.analysis.crews import INFERRED_PREFIX
 from gpuwatch.analysis.engine import Outcome
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.states import State
@@ -56,14 +57,12 @@ class Audit:
         return _hours(self._time_by_job.values())
 
     def costliest_jobs(self, count: int) -> list[tuple[str, dict[State, float]]]:
-        """The jobs that lost the most GPU-hours, and their hours. A loss under 1% is not worth naming."""
-        lost = Counter(
-            {
-                job: loss
-                for job, times in sorted(self._time_by_job.items(), key=lambda item: item[0] or "")
-                if job is not None and (loss := sum(times[state] for state in LOST)) > times.total() / 100
-            }
-        )
+        """The named jobs that lost the most GPU-hours, and their hours. A loss under 1% is left out."""
+        lost: Counter[str] = Counter()
+        for job in sorted(job for job in self._time_by_job if job and not job.startswith(INFERRED_PREFIX)):
+            times = self._time_by_job[job]
+            if (loss := sum(times[state] for state in LOST)) > times.total() / 100:
+                lost[job] = loss
         return [(job, _hours([self._time_by_job[job]])) for job, _ in lost.most_common(count)]
 
     def end_of(self, finding: Finding) -> int:

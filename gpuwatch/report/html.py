@@ -13,6 +13,7 @@ from gpuwatch.report.statemap import state_map
 
 _FINDINGS_CHARTED = 200
 _JOBS_SHOWN = 10
+_UNITS = {"mhz": "MHz", "mib": "MiB", "c": "°C", "w": "W", "percent": "%"}
 
 
 def environment() -> Environment:
@@ -24,7 +25,7 @@ def environment() -> Environment:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    templates.filters.update(duration=format_duration, evidence=_evidence)
+    templates.filters.update(duration=format_duration, evidence=_evidence, evidence_name=_evidence_name)
     templates.globals.update(wording=wording, time_ticks=time_ticks, states=list(State), canvas=charts)
     return templates
 
@@ -48,6 +49,11 @@ def render(audit: Audit) -> str:
             charted=_FINDINGS_CHARTED,
         )
     )
+
+
+def _evidence_name(key: str) -> str:
+    *words, last = key.split("_")
+    return f"{' '.join(words)}, {_UNITS[last]}" if words and last in _UNITS else key.replace("_", " ")
 
 
 def _evidence(value: Any) -> str:

@@ -116,14 +116,17 @@ def _print_findings(console: Console, findings: list[dict[str, Any]], all_with: 
             left[label] += 1
     if left:
         rest = ", ".join(f"{number:,} {label}" for label, number in left.most_common())
-        console.print(_plain(f"\n{left.total():,} more: {rest}. See them all with {all_with}."))
+        console.print()
+        console.print(_plain(f"{left.total():,} more: {rest}. See them all with {all_with}."))
 
 
 def _print_finding(console: Console, finding: dict[str, Any], label: str, *, advise: bool) -> None:
     gpus = wording.name_gpus(Gpu(gpu["node"], gpu["index"], gpu["uuid"]) for gpu in finding["gpus"])
     title = _plain(f"{label} on {gpus}" if gpus else label, "bold")
     if finding["job"]:
-        title += _plain(f", {'inferred ' * finding['job_inferred']}job {finding['job']}", "not bold")
+        title += _plain(
+            ", inferred job" if finding["job_inferred"] else f", job {finding['job']}", "not bold"
+        )
     since, resolved = _instant(finding["since"]), finding["resolved_at"]
     ending = f"for {format_duration(_instant(resolved) - since)}" if resolved else "still open"
     if lost := finding["evidence"].get(wording.HOURS_LOST):

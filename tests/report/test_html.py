@@ -1,0 +1,83 @@
+from collections.abc import Callable, Iterator
+
+import pytest
+from playwright.sync_api import Page, expect, sync_playwright
+
+from gpuwatch.model.states import State
+from gpuwatch.report.audit import Audit
+from gpuwatch.report.html import render
+from tests.support.outside import program
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def show(browser, tmp_path) -> Iterator[Callable[[Audit], Page]]:
+    """Opens a report, and fails the test on any dialog, error or request beyond the file itself."""
+    page, path, trouble = browser.new_page(offline=True), tmp_path / "report.html", []
+    for event in ("dialog", "pageerror", "console"):
+        page.on(event, lambda what: trouble.append(what))
+    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request))
+
+    def show(audit: Audit) -> Page:
+        path.write_text(render(audit), encoding="utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert trouble == []
+
+
+def test_users_text_stays_text(show, hostile_audit):
+    page = show(hostile_audit)
+    expect(page.locator("img")).to_have_count(0)
+    for part in ("#rows", "#jobs", "summary", ".advice", ".evidence", "#notes"):
+        expect(page.locator(part)).to_contain_text("</script><img src=x onerror=alert(1)>'\"{{7*7}}")
+
+
+def test_a_finding_has_the_culprit_beside_its_peers(show, hostile_audit):
+    page = show(hostile_audit)
+    expect(page.locator("figcaption")).to_have_text(["Utilisation, %", "Power, W", "Memory traffic, %"])
+    culprit, peers = (page.locator(f"g.{group}").first.bounding_box() for group in ("culprits", "peers"))
+    assert culprit["height"] > 3 * peers["height"]
+
+
+def test_the_map_of_a_large_fleet_leads_with_the_worst_and_can_be_searched(show, crowded_audit):
+    page = show(crowded_audit)
+    rows = page.locator("#rows .row")
+    expect(rows).to_have_count(64)
+    expect(rows.first.locator(".idle").first).to_be_visible()
+    page.click("#more")
+    expect(rows).to_have_count(128)
+    page.fill("#search", "N38")
+    expect(rows).to_have_count(8)
+    expect(rows.first.locator(".hung").first).to_be_visible()
+    expect(page.locator("details")).to_have_count(301)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_states_differ_by_more_than_colour(show, scheme):
+    page = show(Audit())
+    page.emulate_media(color_scheme=scheme)
+    textures = page.evaluate(
+        """states => states.map(state => {
+            const cell = document.body.appendChild(document.createElement("i"));
+            cell.className = state;
+            return getComputedStyle(cell).backgroundImage.replace(/rgba?\\(.*?\\)/g, "");
+        })""",
+        list(State),
+    )
+    # The three plain ones differ in lightness: productive, faulted and unallocated.
+    assert textures.count("none") == 3
+    assert len(set(textures)) == len(State) - 2
+
+
+def test_a_phone_needs_no_sideways_scrolling(show, hostile_audit):
+    page = show(hostile_audit)
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import pytest
+
+from gpuwatch.model.finding import Gpu
+from gpuwatch.report.audit import Audit
+from gpuwatch.report.terminal import print_audit, print_findings
+from gpuwatch.report.wording import name_gpus
+
+
+def test_users_text_stays_text(hostile_audit, capsys):
+    print_audit(hostile_audit)
+    printed = capsys.readouterr().out
+    assert r"[/bold][link=x]:fire:\x1b[2J\x9b\n\u202e" in "".join(printed.split())
+    assert all(char.isprintable() for char in printed.replace("\n", ""))
+
+
+def test_hundreds_of_findings_stay_short_and_the_worst_leads(crowded_audit, capsys):
+    print_audit(crowded_audit)
+    printed = capsys.readouterr().out
+    assert "GPU-hours lost" in printed.splitlines()[0]
+    assert printed.index("hang (rank_stopped) on n38/0") < printed.index("idle (holding_memory) on")
+    assert "297 more: 297 idle (holding_memory)" in printed
+    assert printed.count("\n") < 60
+
+
+def test_status_puts_open_findings_first(crowded_audit, capsys):
+    print_findings(crowded_audit.to_json()["findings"])
+    printed = capsys.readouterr().out
+    assert printed.index("idle (holding_memory) on") < printed.index("hang (rank_stopped) on")
+
+
+def test_nothing_recorded(capsys):
+    print_audit(Audit())
+    assert capsys.readouterr().out.split("\n\n") == ["No GPU time was recorded", "No findings.\n"]
+
+
+def test_printing_findings_needs_no_polars():
+    script = "import sys, gpuwatch.report.terminal; assert 'polars' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "name"),
+    [
+        ([Gpu("a", index, None) for index in (6, 0, 1, 2)], "a/0-2,6"),
+        ([Gpu("a", None, "GPU-1"), Gpu("b", None, None)], "a/GPU-1, b/?"),
+        ([Gpu(node, index, None) for node in "abcde" for index in (0, 1)], "a/0-1, b/0-1, c/0-1 and 4 more"),
+    ],
+)
+def test_gpu_names(gpus, name):
+    assert name_gpus(gpus) == name
