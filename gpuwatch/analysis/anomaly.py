@@ -166,6 +166,7 @@ def _looks_repaired(row: dict[str, Any], finding: Finding) -> bool:
 def _finding(row: dict[str, Any], since: int, now: int) -> Finding:
     signal, gpu = row["signal"], Gpu(row["node"], row["index"], row["uuid"])
     summary, advice = _WORDING[signal]
+    unit = SIGNALS[signal].unit.lstrip("°").lower()
     return Finding(
         id=f"anomaly-{signal}-{row['gpu']}-{since // MINUTE}",
         kind=Kind.ANOMALY,
@@ -179,9 +180,8 @@ def _finding(row: dict[str, Any], since: int, now: int) -> Finding:
         summary=f"GPU {gpu} {summary.format(value=row[signal], typical=row['typical'])}.",
         advice=advice,
         evidence={
-            "value": round(row[signal]),
-            "typical": round(row["typical"]),
-            "unit": SIGNALS[signal].unit,
+            f"{signal}_{unit}": round(row[signal]),
+            f"sibling_{signal}_{unit}": round(row["typical"]),
             "siblings": row["siblings"],
             "power_w": round(row["power"]),
         },

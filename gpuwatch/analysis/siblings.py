@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-_FEWEST_SIBLINGS = 3
 # Half of a healthy node's slots run 10-15 °C above the other half, so the median would blame them.
 _TYPICAL = 2 / 3
+# Just two siblings may both sit in cool slots, so the gap to them has to be wider.
+_MARGIN_WITH_TWO = 1.6
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ def compare(periods: pl.DataFrame, relation: Relation, watched: Collection[str])
         .with_columns(pl.lit(rows[relation.signal]).gather("sibling"))
         .group_by("row")
         .agg(typical=value.quantile(quantile, "linear"), siblings=pl.len())
-        .filter(pl.col("siblings") >= _FEWEST_SIBLINGS)
+        .filter(pl.col("siblings") >= 2)
     )
+    margin = pl.when(pl.col("siblings") == 2).then(_MARGIN_WITH_TWO).otherwise(1)
     return (
         targets.join(typical, on="row")
         .with_columns(excess=relation.excess(value, pl.col("typical")))
-        .with_columns(odd=(pl.col("excess") >= 1) & pl.col("row").is_in(suspects["row"].implode()))
+        .with_columns(odd=(pl.col("excess") >= margin) & pl.col("row").is_in(suspects["row"].implode()))
     )
 
 

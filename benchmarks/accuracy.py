@@ -1,0 +1,76 @@
+"""Recall and false alarms on seeded, simulated scenarios.
+
+python -m benchmarks.accuracy                            every story, on 8 random stages each
+python -m benchmarks.accuracy --only starved --seed 3    one scenario, with its findings
+"""
+
+import argparse
+import shlex
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from gpuwatch.model.time import MINUTE, SECOND
+from gpuwatch.report.terminal import print_audit
+from tests.scenarios.judge import Verdict, analyze
+from tests.scenarios.scenario import Scenario, stage
+from tests.scenarios.stories import STORIES
+
+Result = tuple[Scenario, Verdict, list[str]]
+
+
+def table(title: str, results: list[Result], key: Callable[[Scenario], str | float]) -> Table:
+    groups: dict[str | float, list[Result]] = defaultdict(list)
+    for result in results:
+        groups[key(result[0])].append(result)
+    shown = Table(title, "runs", "found", "false alarms", "wrong hours", "median latency", box=box.SIMPLE)
+    for name, group in [*sorted(groups.items()), ("all", results)]:
+        latencies = [latency for _, verdict, _ in group for latency in verdict.latencies]
+        troubles = len(latencies) + sum(len(verdict.missed) for _, verdict, _ in group)
+        shown.add_row(
+            str(name),
+            str(len(group)),
+            f"{len(latencies)} of {troubles}" if troubles else "",
+            str(sum(len(verdict.false_alarms) for _, verdict, _ in group)),
+            str(sum(bool(hours) for _, _, hours in group)),
+            f"{statistics.median(latencies) / MINUTE:.1f} min" if latencies else "",
+        )
+    return shown
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=STORIES, metavar="STORY")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--seeds", type=int, default=8)
+    options = parser.parse_args()
+
+    results: list[Result] = []
+    for story in [options.only] if options.only else STORIES:
+        for seed in range(options.seeds) if options.seed is None else [options.seed]:
+            scenario = stage(story, seed)
+            try:
+                verdict, hours = scenario.play()
+            except Exception as error:
+                verdict, hours = Verdict(missed=[f"crashed: {error!r:.100}"]), []
+            results.append((scenario, verdict, hours))
+            if failures := verdict.problems + hours:
+                print(scenario, *failures, f"rerun: --only {shlex.quote(story)} --seed {seed}", sep="\n    ")
+    if len(results) == 1:
+        print(scenario, *scenario.fleet.jobs, sep="\n")
+        print_audit(analyze(scenario.fleet, scenario.span))
+        return
+    Console(width=110).print(
+        table("cause", results, lambda scenario: STORIES[scenario.story].finding or "none (look-alikes)"),
+        table("step, s", results, lambda scenario: scenario.fleet.step // SECOND),
+        table("signals", results, lambda scenario: scenario.signal_set),
+        table("job labels", results, lambda scenario: "yes" if scenario.fleet.labelled else "no"),
+    )
+
+
+if __name__ == "__main__":
+    main()
