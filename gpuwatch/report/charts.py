@@ -11,7 +11,7 @@ from gpuwatch.model.finding import Finding, Kind
 from gpuwatch.model.time import MINUTE
 from gpuwatch.report.audit import Audit
 from gpuwatch.report.axes import round_top, time_ticks
-from gpuwatch.report.timeline import CHARTED
+from gpuwatch.report.timeline import CHARTED, RowsByGpu
 
 WIDTH, HEIGHT = 600, 200
 _MOST_POINTS = 150
@@ -73,7 +73,7 @@ class Charts:
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
         means = [(pl.col(name) / pl.col(f"{name} count")).fill_nan(None) for name in CHARTED]
-        self._overview = audit.signals.table().select("time", "gpu", *means).sort("time")
+        self._overview = RowsByGpu(audit.signals.table().select("time", "gpu", *means))
 
     def of(self, finding: Finding) -> Chart | None:
         scene, until = self._audit.scenes[finding], self._audit.end_of(finding)
@@ -111,13 +111,13 @@ class Charts:
         start, end = max(finding.since - margin, signals.start), min(until + margin, signals.end)
         close_up = scene.close_up
         if close_up is not None and close_up.height and end - start < 40 * signals.width:
-            rows, width = close_up, MINUTE
+            rows, width = RowsByGpu(close_up), MINUTE
             start, end = max(start, scene.start), min(end, scene.end)
         else:
             rows, width = self._overview, signals.width
             start, end = max(start - 3 * width, signals.start), min(end + 3 * width, signals.end)
         start = start // width * width
-        return scene.cut(rows, start, end), width * -((start - end) // (width * _MOST_POINTS)), start, end
+        return rows.cut(scene, start, end), width * -((start - end) // (width * _MOST_POINTS)), start, end
 
 
 def _spread(per_gpu: pl.DataFrame, signals: list[str], points: int) -> dict[str, _Values]:

@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from gpuwatch.report.audit import Audit
 
 _FINDINGS_SHOWN = 10
-_OF_ONE_CAUSE_SHOWN = 3
 _JOBS_SHOWN = 5
-_BAR_WIDTH = 20
+_BAR_WIDTH = 16
 _LONGEST_TEXT = 600
 _STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold"}
 
@@ -101,19 +100,21 @@ def _print_findings(console: Console, findings: list[dict[str, Any]], all_with: 
     tally = ", ".join(f"{severities[level]:,} {level}" for level in wording.SEVERITIES if severities[level])
     console.print(Text(f"{wording.count(len(findings), 'finding')}: {tally}", "bold"))
 
-    # A long list gives way to a few of each cause, so that fifty idle notebooks cannot hide one hang.
-    of_one_cause = _OF_ONE_CAUSE_SHOWN if len(findings) > _FINDINGS_SHOWN else _FINDINGS_SHOWN
-    shown: Counter[str] = Counter()
-    left: Counter[str] = Counter()
+    # Causes take turns, so that fifty idle notebooks cannot hide one hang.
+    labels = [f"{finding['kind']} ({finding['cause']})" for finding in findings]
+    seen: Counter[str] = Counter()
+    turns = []
+    for place, label in enumerate(labels):
+        seen[label] += 1
+        turns.append((findings[place]["severity"] == Severity.INFO, seen[label], place))
+    shown = sorted(place for *_, place in sorted(turns)[:_FINDINGS_SHOWN])
+
     advised: set[str] = set()
-    for finding in findings:
-        label = f"{finding['kind']} ({finding['cause']})"
-        if shown.total() < _FINDINGS_SHOWN and shown[label] < of_one_cause:
-            shown[label] += 1
-            _print_finding(console, finding, label, advise=finding["advice"] not in advised)
-            advised.add(finding["advice"])
-        else:
-            left[label] += 1
+    for place in shown:
+        finding = findings[place]
+        _print_finding(console, finding, labels[place], advise=finding["advice"] not in advised)
+        advised.add(finding["advice"])
+    left = seen - Counter(labels[place] for place in shown)
     if left:
         rest = ", ".join(f"{number:,} {label}" for label, number in left.most_common())
         console.print()

@@ -87,10 +87,17 @@ class Scene:
     end: int
     close_up: pl.DataFrame | None = None
 
-    def cut(self, rows: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
-        """This scene's GPUs between two instants, from rows that are sorted by time."""
-        first, last = (rows["time"].search_sorted(instant, "left") for instant in (start, end))
-        return rows[first:last].filter(pl.col("gpu").is_in(self.culprits + self.peers))
+
+class RowsByGpu:
+    """A table that many scenes are cut from."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self._rows = rows
+        self._places = rows.with_row_index("place").group_by("gpu").agg("place")
+
+    def cut(self, scene: Scene, start: int, end: int) -> pl.DataFrame:
+        places = self._places.filter(pl.col("gpu").is_in(scene.culprits + scene.peers))["place"]
+        return self._rows[places.explode()].filter(pl.col("time").is_between(start, end, "left"))
 
 
 class Scenes:
@@ -114,9 +121,9 @@ class Scenes:
             return
         now = recent.select(pl.max("time")).item()
         if self._filming:
-            recent = recent.sort("time")
-        for scene in self._filming:
-            scene.close_up = scene.cut(recent, scene.start, scene.end)
+            rows = RowsByGpu(recent)
+            for scene in self._filming:
+                scene.close_up = rows.cut(scene, scene.start, scene.end)
         self._filming = [scene for scene in self._filming if scene.end > now]
         self._recent = recent.filter(pl.col("time") >= now - _LOOK_BACK - _LOOK_AHEAD)
 

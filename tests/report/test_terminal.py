@@ -21,8 +21,8 @@ def test_hundreds_of_findings_stay_short_and_the_worst_leads(crowded_audit, caps
     printed = capsys.readouterr().out
     assert "GPU-hours lost" in printed.splitlines()[0]
     assert printed.index("hang (rank_stopped) on n38/0") < printed.index("idle (holding_memory) on")
-    assert "297 more: 297 idle (holding_memory)" in printed
-    assert printed.count("\n") < 60
+    assert "291 more: 291 idle (holding_memory)" in printed
+    assert printed.count("\n") < 80
 
 
 def test_status_puts_open_findings_first(crowded_audit, capsys):

@@ -21,7 +21,9 @@ function drawRow({ name, lost, runs }) {
   }
   const row = element("div", { className: "row" });
   const share = lost >= 0.005 ? `${Math.round(lost * 100)}%` : "";
-  row.append(element("span", { textContent: name, title: name }), strip, element("span", { textContent: share }));
+  const label = element("span", { title: name });
+  label.append(element("bdi", { textContent: name }));
+  row.append(label, strip, element("span", { textContent: share }));
   return row;
 }
 
