@@ -102,9 +102,9 @@ class AnomalyWatch:
             return []
         verdicts: list[dict[str, Any]] = []
         for relation in _relations(self._settings):
-            watched = [gpu for gpu, signal in self._cases if signal == relation.signal]
+            watched = {gpu for gpu, signal in self._cases if signal == relation.signal}
             for of_one_model in periods.partition_by("model"):
-                rows = compare(of_one_model, relation, watched).iter_rows(named=True)
+                rows = compare(of_one_model, relation, watched, explained - watched).iter_rows(named=True)
                 verdicts += ({**row, "signal": relation.signal} for row in rows)
         verdicts.sort(key=lambda row: (row["period"], row["gpu"]))
 
@@ -136,7 +136,7 @@ class AnomalyWatch:
         end = start + _PERIOD
         changed = self._expire(key, start)
         case = self._cases.get(key)
-        if row["odd"] and (case or not explained):
+        if row["odd"]:
             case = self._cases.setdefault(key, _Case(start, end))
             case.odd_until, case.normal_for = end, 0
             if not (case.finding or explained) and end - case.since >= self._settings.after:

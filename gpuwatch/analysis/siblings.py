@@ -1,6 +1,6 @@
 """Compares each GPU with its siblings: GPUs of the same model, at the same time, in like conditions."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,8 +26,8 @@ class Relation:
     """Where an odd value is to be expected."""
 
 
-def compare(periods: pl.DataFrame, relation: Relation, watched: Collection[str]) -> pl.DataFrame:
-    """Every comparable period of the GPUs that are watched or ever suspect, with its verdict.
+def compare(periods: pl.DataFrame, relation: Relation, watched: set[str], exempt: set[str]) -> pl.DataFrame:
+    """Every comparable period of the GPUs that are watched or suspect and not exempt, with its verdict.
 
     `periods` holds the mean signals of one model's GPUs. The result adds `typical`, `siblings`, `excess`
     and `odd`, and no row of it depends on any other period.
@@ -41,7 +41,7 @@ def compare(periods: pl.DataFrame, relation: Relation, watched: Collection[str])
         .with_row_index("row")
     )
     quantile = _TYPICAL if relation.high_is_bad else 1 - _TYPICAL
-    suspects = _suspects(rows, relation, places, quantile)
+    suspects = _suspects(rows, relation, places, quantile).filter(~pl.col("gpu").is_in(list(exempt)))
     targets = rows.filter(pl.col("gpu").is_in([*watched, *suspects["gpu"].unique()]))
     if targets.is_empty():
         return pl.DataFrame()

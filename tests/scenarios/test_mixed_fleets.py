@@ -148,6 +148,12 @@ def problems(fleet: Fleet, *expected: Expected, span: int = SPAN) -> list[str]:
     return judge(fleet, analyze(fleet, span), expected).problems
 
 
+@pytest.mark.parametrize("workload", [DDP, PIPELINE], ids=["DDP", "pipeline"])
+def test_a_starved_job_is_one_finding_though_point_samples_miss_its_bursts(workload):
+    fleet = Fleet([Job("a", range(8), workload, [Starved(HOUR)])], step=MINUTE)
+    assert problems(fleet, expect("starved/input", range(8), HOUR, 35 * M), span=20 * HOUR) == []
+
+
 def test_ten_samples_a_second():
     fleet = Fleet([Job("a", range(4), episodes=[Hang(12 * M, ranks=[2])])], 4, step=100)
     assert problems(fleet, expect("hang/rank_stopped", [2], 12 * M, 5 * M), span=20 * M) == []
