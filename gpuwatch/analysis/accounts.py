@@ -59,6 +59,13 @@ def split(minutes: pl.LazyFrame) -> pl.LazyFrame:
     )
 
 
+def fault_costs(minutes: pl.DataFrame) -> pl.DataFrame:
+    """`end`, `id` and `lost` for each faulty GPU and minute, with its share of what its peers lost."""
+    down = pl.col("down") > 0
+    lost = across_job(pl.col("faulted").sum() // down.sum())
+    return minutes.filter("job_down").with_columns(lost=lost).filter(down).select("end", "id", "lost")
+
+
 def settle(
     pending: Pending, minutes: pl.DataFrame, claims: list[pl.DataFrame], spells: pl.DataFrame
 ) -> tuple[Pending, pl.DataFrame]:

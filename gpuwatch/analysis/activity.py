@@ -89,15 +89,19 @@ def _add_spin(timeline: Timeline) -> None:
     ) & (power < _MOST_WATTS_SPINNING)
     timeline.add(
         spins=(pinned & pl.col("no_traffic") & near_rest).fill_null(False),
-        low_power=(pinned & ~pl.col("traffic") & (power < 0.5 * pl.col("peak_power"))).fill_null(False),
+        low_power=(
+            pinned & ~sees_traffic & ~pl.col("traffic") & (power < 0.5 * pl.col("peak_power"))
+        ).fill_null(False),
     )
 
     # With power as the only witness it must also be flat: light kernels draw as little, but unevenly.
-    pair = pl.col("low_power") & TENURE.previous(pl.col("low_power"))
-    flat = (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.015 * power)
+    # It is still settling over the first two samples.
+    timeline.add(settling=pl.col("low_power") & TENURE.previous(pl.col("low_power")))
+    pair = pl.col("settling") & TENURE.previous(pl.col("settling"))
+    flat = (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.02 * power)
     timeline.accumulate(TENURE.total, low_pairs=pair.cast(pl.Int64), flat_pairs=(pair & flat).cast(pl.Int64))
     mostly_flat = pl.col("flat_pairs") + 4 >= 0.7 * (pl.col("low_pairs") + 4)
-    spins = pl.col("spins") | (~sees_traffic & pl.col("low_power") & mostly_flat)
+    spins = pl.col("spins") | (pl.col("low_power") & mostly_flat)
 
     # The exporter's counter sees pauses between samples, but takes arithmetic with no traffic for one.
     computes = (pinned & pl.col("no_traffic") & ~spins) | (pl.col("sm_active") > 0.9).fill_null(False)
@@ -126,6 +130,10 @@ def _add_pauses(timeline: Timeline) -> None:
         ended_pause=pl.when(ends_pause).then(time - stopped_at),
         ended_spin=ends_pause & (TENURE.previous(pl.col("spun_at")) >= stopped_at).fill_null(False),
     )
-    timeline.accumulate(TENURE.peak, longest_spin=pl.when("ended_spin").then("ended_pause"))
+    timeline.accumulate(
+        TENURE.peak,
+        longest_pause=pl.col("ended_pause"),
+        longest_spin=pl.when("ended_spin").then("ended_pause"),
+    )
     since_last = pl.when(~restarts).then("observed")
     timeline.accumulate(TENURE.total, spun_for=(spin * since_last).cast(pl.Int64))

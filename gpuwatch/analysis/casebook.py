@@ -2,10 +2,12 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import itemgetter
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.detectors.base import Detector, Facts
@@ -20,6 +22,12 @@ _MOST_LOG_LINES = 5
 Scope = tuple[str, str, str]  # the detector, the cause, and what the GPUs have in common
 
 
+class FaultCost(NamedTuple):
+    time: int
+    id: int
+    lost: int
+
+
 @dataclass
 class Case:
     """An open finding: the latest spell of each GPU and sign, and what it reads as."""
@@ -30,7 +38,7 @@ class Case:
     detected_at: int
     spells: dict[tuple[int, str], Spell] = field(default_factory=dict)
     active: set[tuple[int, str]] = field(default_factory=set)
-    lost_earlier: int = 0
+    other_losses: int = 0
     log_lines: tuple[str, ...] = ()
     finding: Finding | None = None
 
@@ -43,24 +51,33 @@ class Casebook:
         self._gpus, self._detectors = gpus, detectors
         self._changed: dict[Scope, None] = {}
         self._resolved: list[Finding] = []
-        self._scopes = {(scope[0], *key): scope for scope, case in cases.items() for key in case.active}
+        self._scopes: defaultdict[tuple[str, int], dict[str, Scope]] = defaultdict(dict)
+        """For a detector and a GPU, the case that each active sign belongs to."""
+        for scope, case in cases.items():
+            for gpu, sign in case.active:
+                self._scopes[case.first.detector, gpu][sign] = scope
 
-    def apply(self, spells: Iterable[Spell]) -> list[Finding]:
+    def apply(self, spells: Iterable[Spell], fault_costs: Iterable[FaultCost]) -> list[Finding]:
         """The findings that were raised, changed or resolved."""
-        turns = []
+        turns: list[tuple[tuple[Any, ...], Callable[[], None]]] = [
+            ((cost.time, 0), partial(self._charge, cost)) for cost in fault_costs
+        ]
         for spell in spells:
+            # At one instant a cause comes before its effects; the rest only makes the order definite.
             order = (
-                spell.detector != "fault",
                 spell.cause != "off_bus",
                 spell.since,
                 _place(self._gpus[spell.id]),
+                spell.detector,
                 spell.sign,
             )
-            turns.append(((spell.confirmed_at, 0, spell.log_line is None, order), spell))
+            turns.append(
+                ((spell.confirmed_at, 1, spell.log_line is None, order), partial(self._confirm, spell))
+            )
             if spell.cleared_at is not None:
-                turns.append(((spell.cleared_at, 1, True, order), spell))
-        for (_, clears, *_), spell in sorted(turns, key=lambda turn: turn[0]):
-            self._clear(spell) if clears else self._confirm(spell)
+                turns.append(((spell.cleared_at, 2, order), partial(self._clear, spell)))
+        for _, turn in sorted(turns, key=itemgetter(0)):
+            turn()
 
         changed = []
         for scope in self._changed:
@@ -72,11 +89,11 @@ class Casebook:
 
     def _confirm(self, spell: Spell) -> None:
         key = (spell.id, spell.sign)
-        scope = self._scopes.get((spell.detector, *key))
+        scope = self._scopes[spell.detector, spell.id].get(spell.sign)
         if scope is None:
             if not spell.is_new or self._is_muted(spell):
                 return
-            scope = self._scopes[spell.detector, *key] = self._scope(spell)
+            scope = self._scopes[spell.detector, spell.id][spell.sign] = self._scope(spell)
             if scope not in self.cases:
                 origin = (*scope, spell.since, self._gpus[spell.id])
                 name = hashlib.blake2b(repr(origin).encode(), digest_size=6).hexdigest()
@@ -84,7 +101,7 @@ class Casebook:
 
         case = self._edit(scope)
         if key not in case.active and key in case.spells:
-            case.lost_earlier += case.spells[key].lost
+            case.other_losses += case.spells[key].lost
         # A log record knows less than the spell that it repeats.
         if spell.log_line is None or key not in case.active:
             case.spells[key] = spell
@@ -96,7 +113,7 @@ class Casebook:
             case.severity = spell.severity
 
     def _clear(self, spell: Spell) -> None:
-        scope = self._scopes.pop((spell.detector, spell.id, spell.sign), None)
+        scope = self._scopes[spell.detector, spell.id].pop(spell.sign, None)
         if scope is None:
             return
         case = self._edit(scope)
@@ -105,6 +122,10 @@ class Casebook:
         if not case.active:
             self._resolved.append(self._describe(case, spell.cleared_at))
             del self.cases[scope], self._changed[scope]
+
+    def _charge(self, cost: FaultCost) -> None:
+        if faults := self._scopes.get(("fault", cost.id)):
+            self._edit(min(faults.values())).other_losses += cost.lost
 
     def _edit(self, scope: Scope) -> Case:
         if scope not in self._changed:
@@ -143,7 +164,8 @@ class Casebook:
         gpus = tuple(sorted({self._gpus[spell.id] for spell in spells}, key=_place))
         signs = tuple(sorted({spell.sign for spell in spells}))
         gravest = [spell for spell in spells if spell.severity is case.severity] or spells
-        lost = case.lost_earlier + sum(spell.lost for spell in spells)
+        lasted = max(spell.last_seen for spell in spells) - first.since
+        lost = case.other_losses + sum(spell.lost for spell in spells)
         evidence: dict[str, Any] = dict(_means(gravest)) | {"gpu_hours_lost": round(lost / HOUR, 2)}
         if case.log_lines:
             evidence["log_lines"] = list(case.log_lines)
@@ -151,7 +173,9 @@ class Casebook:
         if affected and len(affected) < len(gpus):
             evidence["recovered"] = [str(gpu) for gpu in gpus if gpu not in affected]
 
-        words = detector.explain(Facts(first.cause, signs, gpus, first.job, first.inferred, evidence))
+        words = detector.explain(
+            Facts(first.cause, signs, gpus, first.job, first.inferred, evidence, lost, lasted)
+        )
         return Finding(
             id=case.id,
             kind=detector.kind,

@@ -60,8 +60,10 @@ def add_context(minutes: pl.LazyFrame) -> pl.LazyFrame:
             *(window_mean(pl.col(name), RECENT_MINUTES).alias(f"recent_{name}") for name in _SMOOTHED),
             long_utilization=window_mean(pl.col("utilization"), LONG_MINUTES),
             recent_spin=window_mean(pl.col("spinning") / seen, RECENT_MINUTES),
-            ranks=across_job(pl.col("member").sum()),
             judged=pl.col("occupied") & ~pl.col("job_down"),
         )
-        .with_columns(job_recent_spin=upper_median(pl.col("recent_spin")).fill_null(0))
+        .with_columns(
+            ranks=across_job(pl.col("member").sum()),
+            job_recent_spin=upper_median(pl.col("recent_spin")).fill_null(0),
+        )
     )

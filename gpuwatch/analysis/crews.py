@@ -22,7 +22,7 @@ def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
     together = pl.col("job").is_not_null() & ~pl.col("shared")
     return minutes.with_columns(
         look_up(inventory, "gpu"),
-        look_up(inventory, "node"),
+        look_up(inventory.select(node_size=pl.len().over("node")), "node_size"),
         # The minute leads the number, so that it is unique among other calls' rows too.
         crew=pl.col("time") // MINUTE * 2**32
         + pl.when(together)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from gpuwatch.analysis import accounts, spells, xid_log
-from gpuwatch.analysis.casebook import Case, Casebook, Scope
+from gpuwatch.analysis.casebook import Case, Casebook, FaultCost, Scope
 from gpuwatch.analysis.context import LONG_MINUTES
 from gpuwatch.analysis.crews import add_crews
 from gpuwatch.analysis.detectors import Detectors
@@ -83,6 +83,7 @@ class Outcome:
 @dataclass
 class _Results:
     spells: list[Spell] = field(default_factory=list)
+    fault_costs: list[FaultCost] = field(default_factory=list)
     accounts: list[pl.DataFrame] = field(default_factory=lambda: [accounts.ACCOUNTS.to_frame()])
     minutes: pl.DataFrame = field(default_factory=MINUTES.to_frame)
 
@@ -172,6 +173,7 @@ def _judge_minutes(state: EngineState, closed: int, detectors: Detectors, result
     tracked = spells.track(state.minute_spells, diagnosis.moments, new, closed)
     pending, settled = accounts.settle(state.pending, diagnosis.minutes, diagnosis.claims, tracked)
     results.spells += spells.confirmed(tracked)
+    results.fault_costs += map(FaultCost._make, accounts.fault_costs(diagnosis.minutes).iter_rows())
     results.accounts.append(settled)
     results.minutes = new.select(MINUTES.names())
     return replace(
@@ -186,13 +188,13 @@ def _judge_minutes(state: EngineState, closed: int, detectors: Detectors, result
 
 def _conclude(state: EngineState, detectors: Detectors, results: _Results) -> tuple[EngineState, Outcome]:
     findings: list[Finding] = []
-    if results.spells:
+    if results.spells or results.fault_costs:
         involved = {spell.id for spell in results.spells} | {
             gpu for case in state.cases.values() for gpu, _ in case.spells
         }
         rows = state.inventory[sorted(involved)].select("id", "node", "index", "uuid").iter_rows()
         casebook = Casebook(state.cases, {id: Gpu(*gpu) for id, *gpu in rows}, detectors)
-        findings = casebook.apply(results.spells)
+        findings = casebook.apply(results.spells, results.fault_costs)
         state = replace(state, cases=casebook.cases)
 
     def named(rows: pl.DataFrame) -> pl.DataFrame:

@@ -4,7 +4,11 @@ Minutes put GPUs that are sampled at different instants and steps side by side. 
 each class of sample, not averages of readings, so a short pause is not blurred away.
 """
 
+from typing import Any
+
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from gpuwatch.analysis.activity import SHORTEST_PAUSE
 from gpuwatch.analysis.counters import growth
@@ -12,8 +16,16 @@ from gpuwatch.analysis.health import HARDWARE_THERMAL, POWER_BRAKE, POWER_CAP, S
 from gpuwatch.analysis.runs import changes
 from gpuwatch.model.time import MINUTE
 
-MEANS = ("copy_utilization", "power", "temperature", "memory_temperature", "sm_clock")
-_HOST_MEANS = ("cpu_cores", "write_rate", "network_rate")
+_MEANS = (
+    "copy_utilization",
+    "power",
+    "temperature",
+    "memory_temperature",
+    "sm_clock",
+    "cpu_cores",
+    "written_mb_per_s",
+    "network_mb_per_s",
+)
 _MOST_COUNTED = 10**9  # so that no sum overflows
 _LAST = (
     "job",
@@ -30,14 +42,17 @@ _LAST = (
     "active_at",
     "quiet_at",
     "stopped_at",
+    "longest_pause",
     "longest_spin",
     "spun_for",
+    "low_pairs",
+    "flat_pairs",
     "lanes",
     "sound_pace",
     "sound_samples",
 )
 
-time, start, span = pl.col("time"), pl.col("start"), pl.col("span")
+time, start = pl.col("time"), pl.col("start")
 
 
 def _shares() -> dict[str, pl.Expr]:
@@ -78,63 +93,82 @@ def _counts() -> dict[str, pl.Expr]:
     }
 
 
+def _means() -> dict[str, pl.Expr]:
+    return {
+        "utilization": pl.when(~pl.col("dead")).then("load"),
+        "busy_clock": pl.when("working").then("sm_clock"),
+        **{name: pl.col(name) for name in _MEANS},
+    }
+
+
 def summarise(samples: pl.DataFrame, opened: int, closed: int) -> pl.DataFrame:
     """A row for each GPU, tenure and minute from `opened` to `closed`."""
-    shares, counts = _shares(), _counts()
-    live = ~pl.col("dead")
-    means = {
-        "utilization": pl.when(live).then("load"),
-        "busy_clock": pl.when("working").then("sm_clock"),
-        **{name: pl.col(name) for name in (*MEANS, *_HOST_MEANS)},
-    }
-    stop = pl.min_horizontal("next_time", time + pl.col("hold"), closed)
+    pieces = _cut_at_minutes(samples, opened, closed)
+    first = pieces.select(changes("id", "tenure", "minute").arg_true()).to_series().to_numpy()
+    last = np.append(first, len(pieces))[1:] - 1
+    sample, span = pieces["sample"].to_numpy().astype(np.intp), pieces["span"].to_numpy()
+    at_own_instant = (pieces["start"] == pieces["time"]).to_numpy()
+
+    def total(values: pl.Series, weights: NDArray[Any]) -> pl.Series:
+        # Most sources lack most signals, and most GPUs are well: those columns need no arithmetic.
+        if not values.sum():
+            return pl.Series(values.name, np.zeros(len(first)))
+        amounts = values.cast(pl.Float64).fill_null(0).to_numpy()[sample] * weights
+        return pl.Series(values.name, np.add.reduceat(amounts, first))
+
+    def mean(values: pl.Series) -> pl.Series:
+        weight = total(values.is_not_null(), span) if values.has_nulls() else seen
+        return (total(values, span) / weight).fill_nan(None)
+
+    seen = pl.Series("seen", np.add.reduceat(span, first))
     minute = pl.col("minute") * MINUTE
-    pieces = (
-        samples.lazy()
-        .select(
-            "id",
-            "time",
-            "tenure",
-            "clock",
-            "informative",
-            *_LAST,
-            **shares,
-            **counts,
-            **means,
-            start=time.clip(lower_bound=opened),
-            stop=stop,
-        )
-        .filter(start < pl.col("stop"))
-        .with_columns(minute=pl.int_ranges(start // MINUTE, (pl.col("stop") - 1) // MINUTE + 1))
-        .explode("minute")
-        .with_columns(start=pl.max_horizontal(start, minute), stop=pl.min_horizontal("stop", minute + MINUTE))
-        .with_columns(span=pl.col("stop") - start, row=changes("id", "tenure", "minute").cum_sum())
-        .with_columns(
-            *((pl.col(name) * span).cast(pl.Int64) for name in shares),
-            *(
-                pl.col(name).cast(pl.Int64, strict=False).clip(0, _MOST_COUNTED) * (start == time)
-                for name in counts
+    return pl.DataFrame(
+        [
+            *pieces[first].select(
+                "id",
+                "tenure",
+                "start",
+                "clock_from",
+                time=minute,
+                end=(minute + MINUTE).clip(upper_bound=closed),
             ),
-            *(pl.col(name) * span for name in means),
-            *((pl.col(name).is_not_null() * span).alias(f"{name}_span") for name in means),
-            clock_from=pl.col("clock") + (start - time) * pl.col("informative"),
-            clock_to=pl.col("clock") + (pl.col("stop") - time) * pl.col("informative"),
-        )
+            pieces["clock_to"][last],
+            seen,
+            *(total(share, span).cast(pl.Int64) for share in samples.select(**_shares())),
+            *(
+                total(count, at_own_instant).clip(0, _MOST_COUNTED).cast(pl.Int64)
+                for count in samples.select(**_counts())
+            ),
+            *map(mean, samples.select(**_means())),
+            *samples.select(_LAST)[sample[last]],
+        ]
     )
+
+
+def _cut_at_minutes(samples: pl.DataFrame, opened: int, closed: int) -> pl.DataFrame:
+    """The time that each sample stands for, in pieces that lie within one minute."""
+    stop, minute = pl.col("stop"), pl.col("minute") * MINUTE
     return (
-        pieces.set_sorted("row")
-        .group_by("row", maintain_order=True)
-        .agg(
-            pl.col("id", "tenure", "minute", "start", "clock_from").first(),
-            pl.col(*_LAST, "clock_to").last(),
-            pl.col("span", *shares, *counts, *means, *(f"{name}_span" for name in means)).sum(),
-        )
+        samples.lazy()
+        .with_row_index("sample")
         .with_columns(
-            *((pl.col(name) / pl.col(f"{name}_span")).fill_nan(None).round(3) for name in means),
-            time=minute,
-            end=(minute + MINUTE).clip(upper_bound=closed),
+            start=time.clip(lower_bound=opened),
+            stop=pl.min_horizontal("next_time", time + pl.col("hold"), closed),
         )
-        .rename({"span": "seen"})
-        .drop("row", "minute", *(f"{name}_span" for name in means))
+        .filter(start < stop)
+        .with_columns(minute=pl.int_ranges(start // MINUTE, (stop - 1) // MINUTE + 1))
+        .explode("minute")
+        .with_columns(start=pl.max_horizontal(start, minute), stop=pl.min_horizontal(stop, minute + MINUTE))
+        .select(
+            "sample",
+            "id",
+            "tenure",
+            "minute",
+            "time",
+            "start",
+            span=stop - start,
+            clock_from=pl.col("clock") + (start - time) * pl.col("informative"),
+            clock_to=pl.col("clock") + (stop - time) * pl.col("informative"),
+        )
         .collect(engine="in-memory")
     )

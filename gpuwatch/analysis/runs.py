@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import polars as pl
 
 _PEAK_LIMIT = 2**32
+_ROW = pl.int_range(pl.len())
 
 
 def changes(*columns: str) -> pl.Expr:
     """True on the first row, and wherever one of the columns differs from the row above."""
     differs = [pl.col(name).ne_missing(pl.col(name).shift()) for name in columns]
-    return pl.any_horizontal(pl.int_range(pl.len()) == 0, *differs)
+    return pl.any_horizontal(_ROW == 0, *differs)
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,12 @@ class Runs:
     def next(self, value: pl.Expr) -> pl.Expr:
         return pl.when(~self.starts.shift(-1)).then(value.shift(-1))
 
+    @property
+    def first_row(self) -> pl.Expr:
+        return (_ROW * self.starts).cum_max()
+
     def first(self, value: pl.Expr) -> pl.Expr:
-        """The value on the run's first row, which must not be null."""
-        return pl.when(self.starts).then(value).forward_fill()
+        return value.gather(self.first_row)
 
     def latest(self, value: pl.Expr) -> pl.Expr:
         """The last value so far that is not null."""
@@ -41,11 +45,8 @@ class Runs:
         """The sum so far, or that of the last `rows` rows."""
         whole = value.cast(pl.Int64).fill_null(0)
         running = whole.cum_sum()
-        before = self.first(running - whole)
-        if rows is not None:
-            # Amounts are never negative, so the later of the two starting points is the larger.
-            before = pl.max_horizontal(before, running.shift(rows))
-        return running - before
+        start = self.first_row if rows is None else pl.max_horizontal(self.first_row, _ROW - (rows - 1))
+        return running - running.shift(fill_value=0).gather(start)
 
     def peak(self, value: pl.Expr) -> pl.Expr:
         """The largest so far, of whole numbers from 0 to 2**32."""

@@ -45,14 +45,13 @@ SIGNALS_READ = (
 
 def classify(carried: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
     """The carried rows and the new ones, by GPU and time. `next_time` is null on each GPU's last."""
-    absent = [pl.lit(None, pl.Float64).alias(name) for name in SIGNALS_READ if name not in samples.columns]
-    timeline = Timeline(carried, samples.with_columns(absent))
+    timeline = Timeline(carried, samples, SIGNALS_READ)
     for stage in (add_timing, add_counters, add_load, add_liveness, add_tenure, add_activity, add_health):
         stage(timeline)
     timeline.add(
         cpu_cores=rate("job_cpu_seconds"),
-        write_rate=rate("job_written_bytes"),
-        network_rate=rate("network_bytes"),
+        written_mb_per_s=rate("job_written_bytes") / 1e6,
+        network_mb_per_s=rate("network_bytes") / 1e6,
     )
     return timeline.collect().with_columns(next_time=Runs(changes("id")).next(pl.col("time")))
 

@@ -61,6 +61,7 @@ class Spell:
     """Confirmed in this call, not carried from an earlier one."""
     job: str | None = None
     inferred: bool = False
+    last_seen: int = 0
     lost: int = 0
     means: Mapping[str, float] = field(default_factory=dict)
     log_line: str | None = None
@@ -138,7 +139,7 @@ def _merge(rows: pl.DataFrame) -> pl.DataFrame:
             pl.col(*_KEY, "time", "since", "clock_from").first(),
             pl.col("end", "expires", "clock_to", "min_samples", "tolerance", "clear_after").last(),
             pl.col(amounts).sum(),
-            pl.col(*_WHEN_CONFIRMED).get(confirmed.arg_max()),
+            pl.col(*_WHEN_CONFIRMED).filter(confirmed).first(),
         )
         .drop("spell")
         .collect(engine="in-memory")
@@ -146,7 +147,11 @@ def _merge(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def still_open(spells: pl.DataFrame) -> pl.DataFrame:
-    return spells.filter("open").drop("open", "cleared_at").with_columns(is_new=False)
+    return (
+        spells.filter("open")
+        .drop("open", "cleared_at")
+        .with_columns(is_new=False, after=pl.lit(None, pl.Int64))
+    )
 
 
 def confirmed(spells: pl.DataFrame) -> Iterator[Spell]:
@@ -164,6 +169,7 @@ def confirmed(spells: pl.DataFrame) -> Iterator[Spell]:
             is_new=row["is_new"],
             job=row["job"],
             inferred=row["inferred"],
+            last_seen=row["end"],
             lost=row["lost"],
             means={
                 name: row[_SUM + name] / count / _PRECISION

@@ -22,6 +22,9 @@ class Facts:
     job: str | None
     inferred: bool
     evidence: Mapping[str, Any]
+    lost: int
+    """GPU time."""
+    lasted: int
 
     @property
     def where(self) -> str:

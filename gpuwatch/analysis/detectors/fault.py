@@ -22,7 +22,7 @@ class Sign:
     clear_after: int = MINUTE
 
 
-_CONTEXT = ("id", "time", "clock", "observed", "step", "job", "down", "xid_is_old")
+_CONTEXT = ("id", "time", "clock", "observed", "step", "job", "xid_is_old")
 
 _nothing_else = ~pl.col("dead") & (pl.col("standing") < 0).fill_null(True)
 _stalled = (pl.col("driver_stalled") == 1) & _nothing_else
@@ -107,8 +107,7 @@ class Fault(Detector):
             ["id", "time", "sign"], keep="last", maintain_order=True
         )
         time, observed = pl.col("time"), pl.col("observed")
-        # Signs that coincide on a GPU share its lost time, so that their sum counts it once.
-        lost = pl.when("down").then(observed // pl.len().over("id", "time")).otherwise(0)
+
         return rows.select(
             moments(
                 {},
@@ -120,7 +119,7 @@ class Fault(Detector):
                 clock_from=pl.col("clock") - observed,
                 clock_to=pl.col("clock"),
                 samples=1,
-                lost=lost,
+                lost=0,
                 min_samples=pl.when(pl.col("after") > 0).then(2).otherwise(1),
                 tolerance=0,
                 inferred=False,

@@ -7,8 +7,9 @@ from gpuwatch.model.settings import Duration
 from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE, SECOND
 
-WRITING = 1e6  # bytes a second: a checkpoint, not a log
-_TRANSFERRING = 1e8
+WRITING = 1  # MB a second: a checkpoint, not a log
+_FLAT_SHARE = 0.8  # of successive readings, where power is the only sign of spinning
+_TRANSFERRING = 100  # MB a second
 _CORES_PER_WAITING_RANK = 2.5  # NCCL's own threads spin on one or two
 
 
@@ -39,14 +40,15 @@ class Hang(MinuteDetector):
             & ~pl.col("job_blank")
             & (pl.col("job_working") == 0)
             & (pl.col("job_spinning") > 0)
-            & ~across_job((pl.col("write_rate") > WRITING).any())
+            & ~across_job((pl.col("written_mb_per_s") > WRITING).any())
+            & (across_job(pl.col("flat_pairs").sum()) >= _FLAT_SHARE * across_job(pl.col("low_pairs").sum()))
             # One unlabelled GPU has nothing to wait for that we know of.
             & ((pl.col("ranks") > 1) | (~pl.col("inferred") & pl.col("begun")))
         )
         stopped = pl.col("member") & ~spins
         longest_pause = across_job(pl.col("longest_spin").max())
-        computing = pl.col("cpu_cores") > _CORES_PER_WAITING_RANK * pl.len().over("crew", "node")
-        busy_host = across_job((computing | (pl.col("network_rate") > _TRANSFERRING)).any())
+        computing = pl.col("cpu_cores") > _CORES_PER_WAITING_RANK * pl.min_horizontal("ranks", "node_size")
+        busy_host = across_job((computing | (pl.col("network_mb_per_s") > _TRANSFERRING)).any())
         return Symptom(
             cause=first_of(rank_stopped=stuck & stopped, unknown=stuck & spins & ~across_job(stopped.any())),
             after=pl.max_horizontal(

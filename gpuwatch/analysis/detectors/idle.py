@@ -1,18 +1,21 @@
 import polars as pl
 
-from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
 from gpuwatch.analysis.context import across_job
+from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
 from gpuwatch.model.finding import Kind
 from gpuwatch.model.settings import Duration
 from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE
+
+_COARSE_STEP = 2 * MINUTE
 
 
 class Idle(MinuteDetector):
     """A GPU is allocated or holds memory, and neither it nor any other of its job shows any activity.
 
     Loading a model looks the same for some minutes. Work in bursts reads 0% at most instants, so any
-    trace of it in another signal starts the wait again. An empty GPU that nobody owns is just free.
+    trace of it in another signal starts the wait again. Samples that are minutes apart can miss it all,
+    so there a job gets twice its longest lull so far. An empty GPU that nobody owns is just free.
     """
 
     kind = Kind.IDLE
@@ -23,10 +26,12 @@ class Idle(MinuteDetector):
 
     def symptom(self) -> Symptom:
         idle = pl.col("judged") & pl.col("quiet") & ~across_job(found("hang").any())
+        longest_lull = pl.when(pl.col("step") > _COARSE_STEP).then(across_job(pl.col("longest_pause").min()))
+        after = pl.max_horizontal(self.after, (2 * longest_lull).clip(upper_bound=6 * self.after))
         job_quiet_for = pl.col("end") - pl.col("job_active_at")
         return Symptom(
             cause=first_of(no_process=idle & ~pl.col("holding"), holding_memory=idle),
-            after=pl.when((job_quiet_for >= self.after).fill_null(True)).then(self.after),
+            after=pl.when((job_quiet_for >= after).fill_null(True)).then(after),
             onset=pl.col("quiet_at"),
             evidence={
                 "memory_used_mib": pl.col("memory_used"),

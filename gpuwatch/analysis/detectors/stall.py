@@ -9,6 +9,7 @@ from gpuwatch.model.time import HOUR, MINUTE
 
 _WORTH_NOTING = 0.03
 _FULL_SPEED_PERCENT = 70
+_STARVED_PERCENT = 30
 
 
 class Stall(MinuteDetector):
@@ -31,14 +32,18 @@ class Stall(MinuteDetector):
             return window_sum(amount, LONG_MINUTES)
 
         at_full_speed = pl.col("long_utilization") * recent(pl.col("running")) / recent(pl.col("working"))
-        recurs = (recent(pl.col("silent_pauses")) >= 2) & (at_full_speed >= _FULL_SPEED_PERCENT)
+        recurs = (
+            (recent(pl.col("silent_pauses")) >= 2)
+            & (at_full_speed >= _FULL_SPEED_PERCENT)
+            & (pl.col("long_utilization") >= _STARVED_PERCENT)
+        )
         overdue = found("hang") & (pl.col("end") - pl.col("stopped_at") >= pl.col("hang_after"))
         member, window = pl.col("member"), LONG_MINUTES * MINUTE
         own = {
             "spin_share": recent(pl.when("job_begun").then("spinning")) / window,
             "silent_share": pl.when(recurs).then(recent(pl.col("silent_pause_time")) / window).otherwise(0),
             "was_hung": recent(overdue) > 0,
-            "wrote": recent((pl.col("write_rate") > WRITING) & (pl.col("stalled") > 0)) > 0,
+            "wrote": recent((pl.col("written_mb_per_s") > WRITING) & (pl.col("stalled") > 0)) > 0,
         }
         job = {
             "spin_share": upper_median(pl.when(member & (pl.col("ranks") > 1)).then("spin_share")).fill_null(
@@ -57,7 +62,6 @@ class Stall(MinuteDetector):
             & member
             & ~pl.col("shared")
             & (share >= _WORTH_NOTING)
-            & (pl.col("job_working") > 0)
             & ~across_job(pl.col("was_hung").any())
         )
         waited_for = member & (pl.col("spun_for") < pl.col("peer_spun_for") / 2)
@@ -70,17 +74,19 @@ class Stall(MinuteDetector):
             useful=pl.col("productive"),
             severity=level,
             sign=level,
+            # Only a job that has gone on was pausing.
+            after=pl.when(pl.col("job_working") > 0).then(self.after),
             evidence={
-                "paused_percent": 100 * share,
+                "percent_of_15_minutes": 100 * share,
                 "job_gpus": pl.col("ranks"),
-                "writes_in_pauses": pl.when(pl.col("write_rate").is_not_null()).then(
+                "writes_in_pauses": pl.when(pl.col("written_mb_per_s").is_not_null()).then(
                     across_job(pl.col("wrote").any()).cast(pl.Float64)
                 ),
             },
         )
 
     def explain(self, facts: Facts) -> Words:
-        share = facts.say("{paused_percent:.0f}%")
+        share = facts.lost / (facts.lasted * facts.evidence["job_gpus"])
         writes = facts.evidence.get("writes_in_pauses")
         likely = (
             "It writes to storage in the pauses, so they are checkpoints."
@@ -92,10 +98,11 @@ class Stall(MinuteDetector):
             "often, and spread evaluation over the ranks."
         )
         if facts.cause == "rank_pause":
-            return Words(
-                f"{facts.where} keeps the rest of {facts.whose} waiting for {share} of the time.", advice
-            )
+            what = f"{facts.where} {facts.verb('keeps', 'keep')} the rest of {facts.whose} waiting"
+        else:
+            what = f"{facts.where} of {facts.whose} {facts.verb('pauses', 'pause together')}"
         return Words(
-            f"{facts.where} of {facts.whose} {facts.verb('pauses', 'pause together')} for {share} of the time.",
+            f"{what}, which costs {share:.0%} of the job's time.",
             advice,
+            {"paused_percent": round(100 * share, 1)},
         )
