@@ -37,6 +37,13 @@ def load(path: Path | None) -> Config:
 
 
 class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for pydantic to type, so that the argument `0644` never becomes 420."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuse a repeated key, of which PyYAML would silently keep the last."""
         seen = set()

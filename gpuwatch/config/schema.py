@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, HttpUrl, Secret, field_validator, model_validator
+from pydantic_core import PydanticUseDefault
 
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.config.causes import CAUSES
@@ -54,7 +55,7 @@ class Mode(StrEnum):
 
 class CommandStep(Settings):
     action: Literal["command"]
-    argv: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(min_length=1)
+    argv: list[str] = Field(min_length=1)
     timeout: Duration = Field(default=MINUTE, gt=0)
 
 
@@ -81,6 +82,14 @@ class Config(Settings):
     receivers: list[Receiver] = Field(default=[])
     playbooks: list[Playbook] = Field(default=[])
     guards: Guards = Guards()
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _empty_is_default(cls, section: object) -> object:
+        """YAML reads a section whose every line is commented out as null."""
+        if section is None:
+            raise PydanticUseDefault
+        return section
 
     @field_validator("receivers", "playbooks")
     @classmethod

@@ -1,0 +1,1 @@
+"""What changes the world outside gpuwatch. Only `control` calls these."""

@@ -1,0 +1,46 @@
+"""Runs a program of the operator's choice, with the finding as JSON on its standard input."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuwatch.actuators.result import Result, Status
+from gpuwatch.model.finding import Finding
+from gpuwatch.model.time import SECOND, format_duration
+
+
+async def run_command(argv: Sequence[str], timeout: int, finding: Finding) -> Result:
+    """No shell is involved, and nothing from the telemetry reaches the arguments or the environment."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=sys.stderr,
+            env={name: value for name, value in os.environ.items() if not name.startswith("GPUWATCH_")},
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        return Result(Status.FAILED, f"could not start: {error}")
+    try:
+        async with asyncio.timeout(timeout / SECOND):
+            await process.communicate(json.dumps(finding.to_json()).encode() + b"\n")
+    except TimeoutError:
+        return Result(Status.UNKNOWN, f"killed at its timeout of {format_duration(timeout)}")
+    finally:
+        if process.returncode is None:
+            await _kill(process)
+    code = await process.wait()
+    if code < 0:
+        return Result(Status.UNKNOWN, f"killed by signal {-code}")
+    return Result(Status.FAILED if code else Status.SUCCEEDED, f"exit status {code}")
+
+
+async def _kill(process: asyncio.subprocess.Process) -> None:
+    # A program stuck in the GPU driver, or running as another user, may outlast even this.
+    with suppress(ProcessLookupError, PermissionError, TimeoutError):
+        os.killpg(process.pid, signal.SIGKILL)
+        await asyncio.wait_for(process.wait(), 2)

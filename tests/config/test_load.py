@@ -1,0 +1,110 @@
+import re
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuwatch.config import Config, load
+from gpuwatch.config.schema import Mode
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.finding import Severity
+from gpuwatch.model.time import HOUR
+from tests.support.findings import a_finding
+from tests.support.outside import ROOT
+
+PLAYBOOK = "playbooks: [{name: a, match: {kind: fault}, steps: [{action: command, argv: [sleep, 1]}]}]"
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "gpuwatch.yaml"
+
+    def read(text, encoding="utf-8"):
+        path.write_text(text, encoding)
+        return load(path)
+
+    return read
+
+
+def test_no_file_and_an_empty_file_give_the_defaults(read):
+    assert load(None) == read("# nothing yet\n") == Config()
+
+
+def test_a_section_with_every_line_commented_out_gives_the_defaults(read):
+    assert read("detectors:\n#  idle: {after: 1h}\nreceivers:\nplaybooks:\n") == Config()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_detector_settings_are_read(read, encoding):
+    assert read("detectors:\r\n  idle:\r\n    after: 2h\r\n", encoding).detectors.idle.after == 2 * HOUR
+
+
+def test_a_playbook_is_a_dry_run_that_ignores_info_unless_it_says_otherwise(read):
+    (playbook,) = read(PLAYBOOK).playbooks
+    assert playbook.mode is Mode.DRY_RUN
+    assert playbook.steps[0].argv == ["sleep", "1"]
+    assert playbook.match.covers(a_finding())
+    assert not playbook.match.covers(a_finding(severity=Severity.INFO))
+
+
+def test_arguments_stay_as_they_were_typed(read):
+    (playbook,) = read(PLAYBOOK.replace("sleep, 1", "chmod, 0644, 1.10, 10:30, no, true")).playbooks
+    assert playbook.steps[0].argv == ["chmod", "0644", "1.10", "10:30", "no", "true"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("recievers: []", "unknown key recievers; did you mean receivers?"),
+        ("detectors: {idle: {aftr: 5m}}", "unknown key detectors.idle.aftr; did you mean after?"),
+        ("guards: {zzz: 1}", "unknown key guards.zzz; the keys here are caps"),
+        (PLAYBOOK.replace("argv", "args"), "unknown key playbooks[0].steps[0].args; did you mean argv?"),
+        ("detectors: {idle: {after: 30}}", "detectors.idle.after: '30' is not a duration"),
+        ("receivers: [{name: a}]", "receivers[0].url is missing"),
+        (PLAYBOOK.replace("fault", "fault, cause: offbus"), "'offbus' is not a cause of fault: off_bus"),
+        (PLAYBOOK.replace("[sleep, 1]", "sleep 1"), "argv: Input should be a valid list"),
+        (PLAYBOOK.replace("name: a", "name: a, mode: auto"), "'dry_run' or 'automatic'"),
+        ("receivers: [&a {name: a, url: 'http://localhost'}, *a]", "2 are named 'a'"),
+        ("playbooks: []\nplaybooks: []", "line 2: playbooks is given twice"),
+        ("a:\n\tb: 1", "line 2"),
+        ("just words", "the file should hold `key: value` lines"),
+        ("[" * 5000, "not readable as YAML"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_is_named(read, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        read(text)
+
+
+@pytest.mark.parametrize("url", ["hooks.example/s3cret", "'https://hooks.example/s3cret", "[s3cret]"])
+def test_a_message_never_quotes_a_url(read, url):
+    with pytest.raises(UserError) as raised:
+        read(f"receivers:\n- name: a\n  url: {url}\n")
+    assert "s3cret" not in str(raised.value)
+
+
+def test_the_examples_in_the_manual_load(read):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)
+    whole, default_caps = map(read, examples)
+    assert whole.receivers[0].name == "ops"
+    assert default_caps == Config()
+
+
+KEYS = st.sampled_from(
+    "detectors idle after receivers url name playbooks match kind cause steps argv guards caps per x".split()  # noqa: SIM905
+)
+DOCUMENTS = st.recursive(
+    st.none() | st.booleans() | st.integers() | KEYS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS | st.integers(), inner, max_size=3),
+)
+
+
+@given(DOCUMENTS.map(yaml.dump) | st.text())
+def test_any_file_loads_or_is_refused_in_a_few_lines(read, text):
+    try:
+        lines = [repr(read(text))]
+    except UserError as error:
+        lines = str(error).splitlines()
+    assert 1 <= len(lines) <= 5

@@ -1,0 +1,102 @@
+"""Runs gpuwatch's servers as real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.node import eventually
+from tests.support.outside import free_port
+
+GPUWATCH = (sys.executable, "-m", "gpuwatch")
+
+
+def has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def fetch(url: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> str:
+    with build_opener(ProxyHandler({})).open(Request(url, body, headers or {}), timeout=30) as response:
+        return response.read().decode()
+
+
+def environment(folder: Path, extra: dict[str, str] | None = None) -> dict[str, str]:
+    """The developer's own tokens and state stay out of it."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("GPUWATCH_", "OTEL_"))}
+    return kept | {"XDG_STATE_HOME": str(folder / "xdg")} | (extra or {})
+
+
+def run_gpuwatch(folder: Path, *arguments, env=None, program=GPUWATCH) -> subprocess.CompletedProcess[str]:
+    argv = [*program, *map(str, arguments)]
+    return subprocess.run(
+        argv, cwd=folder, env=environment(folder, env), capture_output=True, text=True, timeout=120
+    )
+
+
+class Started:
+    def __init__(self, folder: Path, *argv, env=None) -> None:
+        self._log = folder / f"process-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, argv)), cwd=folder, env=environment(folder, env), stdout=log, stderr=log
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_) -> None:
+        self.stop()
+        if failure:
+            print(self.output())
+
+    def output(self) -> str:
+        return self._log.read_text()
+
+    def stop(self, number: int = signal.SIGTERM) -> int:
+        self.process.send_signal(number)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+class Server(Started):
+    """`gpuwatch run`, `demo` or `analyzer`. Entering it waits until it is healthy."""
+
+    def __init__(self, folder: Path, *arguments, env=None, program=GPUWATCH) -> None:
+        self.address = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{self.address}"
+        super().__init__(folder, *program, *arguments, "--listen", self.address, env=env)
+
+    def __enter__(self):
+        try:
+            eventually(lambda: self.process.poll() is not None or fetch(f"{self.url}/health"), timeout=90)
+            assert self.process.poll() is None
+        except BaseException as failure:
+            self.__exit__(failure)
+            raise
+        return self
+
+    def api(self, name: str):
+        return json.loads(fetch(f"{self.url}/api/v1/{name}"))
+
+    def findings(self) -> list[dict]:
+        return self.api("findings")["findings"]
+
+    def actions(self) -> list[dict]:
+        return self.api("actions")["actions"]
+
+    def metric(self, name: str, **labels: str) -> float:
+        families = text_string_to_metric_families(fetch(f"{self.url}/metrics"))
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
