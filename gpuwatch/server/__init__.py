@@ -1,0 +1,1 @@
+"""The analyzer process: its loop, its HTTP interface and its page."""

@@ -1,0 +1,44 @@
+"""What the analyzer currently believes, for the API, the page and /metrics."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+
+import polars as pl
+
+from gpuwatch.model.finding import Finding
+from gpuwatch.model.states import State
+from gpuwatch.model.time import HOUR
+from gpuwatch.report.wording import SEVERITIES
+
+RESOLVED_KEPT = 200
+
+
+class Board:
+    def __init__(self) -> None:
+        self.open: dict[str, Finding] = {}
+        self.resolved: deque[Finding] = deque(maxlen=RESOLVED_KEPT)
+        """Newest first."""
+        self.time_in = Counter(dict.fromkeys(State, 0))
+        self.gpus_known = 0
+        self.gpus_reporting = 0
+        self.ticked_at: int | None = None
+
+    def post(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.resolved_at is None:
+                self.open[finding.id] = finding
+            else:
+                self.open.pop(finding.id, None)
+                self.resolved.appendleft(finding)
+
+    def book(self, accounts: pl.DataFrame) -> None:
+        for state, duration in accounts.group_by("state").agg(pl.col("duration").sum()).rows():
+            self.time_in[State(state)] += duration
+
+    def gpu_hours(self) -> dict[State, float]:
+        return {state: duration / HOUR for state, duration in self.time_in.items()}
+
+    def worst_first(self) -> list[Finding]:
+        return sorted(
+            self.open.values(), key=lambda finding: (SEVERITIES.index(finding.severity), finding.since)
+        )

@@ -1,0 +1,24 @@
+import logging
+
+from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """A job's name must not be able to forge a line or steer the terminal."""
+        return "".join(each if each.isprintable() else " " for each in super().formatMessage(record))
+
+
+def log_to_terminal(simulated: bool) -> None:
+    handler = logging.StreamHandler()
+    mark = "[simulated] " if simulated else ""
+    handler.setFormatter(_Formatter(f"%(asctime)s {mark}%(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("gpuwatch").setLevel(logging.INFO)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client's garbage is answered with 400. Its traceback would fill the log, and can quote a token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | RequestPayloadError))

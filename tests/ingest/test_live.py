@@ -1,0 +1,136 @@
+import polars as pl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuwatch.ingest.live import FURTHEST_AHEAD, SILENCE, ReorderBuffer
+from gpuwatch.model.telemetry import ALLOCATIONS, EVENTS, GPUS, SAMPLES, Telemetry
+from gpuwatch.model.time import DAY
+
+
+def batch(*times, gpu="a", node="n1", jobs=(), xid_at=None, **signals):
+    """`jobs` are (name, start, end)."""
+    samples = pl.DataFrame([(time, gpu) for time in times], SAMPLES, orient="row")
+    events = [] if xid_at is None else [(xid_at, node, gpu, 79, False, None, "")]
+    return Telemetry(
+        pl.DataFrame([(gpu, node, 0, gpu, None)], GPUS, orient="row"),
+        samples.with_columns(**{name: pl.lit(value, pl.Float64) for name, value in signals.items()}),
+        pl.DataFrame(events, EVENTS, orient="row"),
+        pl.DataFrame([(gpu, job, 0, start, end) for job, start, end in jobs], ALLOCATIONS, orient="row"),
+    )
+
+
+def times_in(telemetry):
+    return sorted(telemetry.samples["time"])
+
+
+def jobs_in(telemetry):
+    return sorted(telemetry.allocations.select("job", "start", "end").rows())
+
+
+def test_samples_wait_until_their_time_has_passed():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(30, 10), 0, now=30)
+    buffer.add(batch(20, 0), 0, now=30)
+    assert times_in(buffer.release(20)) == [0, 10]
+    assert times_in(buffer.release(31)) == [20, 30]
+
+
+def test_until_never_goes_back():
+    buffer = ReorderBuffer(until=100)
+    buffer.release(50)
+    assert buffer.until == 100
+
+
+def test_late_repeated_and_far_future_samples_are_dropped_and_counted(caplog):
+    buffer = ReorderBuffer(until=100)
+    for _ in range(2):
+        buffer.add(batch(99, 100, 111 + FURTHEST_AHEAD), 0, now=110)
+    assert times_in(buffer.release(DAY)) == [100]
+    assert +buffer.dropped == {"late": 2, "ahead": 2, "duplicate": 1}
+    assert caplog.text.count("dropping samples from 'n1'") == 1
+
+
+def test_an_event_is_released_at_once_with_its_gpu_and_owner():
+    buffer = ReorderBuffer(until=100)
+    buffer.add(batch(101, jobs=[("j", 0, None)]), 0, now=101)
+    buffer.release(102)
+    buffer.add(batch(xid_at=105), 0, now=110)
+    buffer.add(batch(xid_at=106, gpu="never_sampled"), 0, now=110)
+    released = buffer.release(102)
+    assert released.events["time"].to_list() == [105, 106]
+    assert sorted(released.gpus["gpu"]) == ["a", "never_sampled"]
+    assert jobs_in(released) == [("j", 0, None)]
+    assert buffer.release(200).events.is_empty()
+
+
+def test_an_event_survives_a_wrong_clock():
+    buffer = ReorderBuffer(until=100)
+    buffer.add(batch(xid_at=1), 0, now=110)
+    buffer.add(batch(xid_at=DAY), 0, now=110)
+    assert buffer.release(100).events["time"].to_list() == [1, 110]
+
+
+def test_buffered_samples_keep_their_owner_after_the_next_job_starts():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(10, jobs=[("old", 5, None)]), 0, now=10)
+    buffer.add(batch(20, jobs=[("old", 5, None)]), 0, now=20)
+    buffer.add(batch(30, jobs=[("new", 25, None)]), 0, now=30)
+    assert ("old", 5, 30) in jobs_in(buffer.release(15))
+    assert ("old", 5, 30) in jobs_in(buffer.release(30))
+    assert jobs_in(buffer.release(40)) == [("new", 25, None)]
+
+
+def test_a_sources_own_end_time_wins():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(10, jobs=[("j", 5, None)]), 0, now=10)
+    buffer.add(batch(20, jobs=[("j", 5, 12)]), 0, now=20)
+    assert jobs_in(buffer.release(30)) == [("j", 5, 12)]
+
+
+def test_a_gpu_with_two_sources_is_heard_from_the_first_only():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(11, 21, node="n1.example", jobs=[("pod", 0, None)], power=1), 1, now=30)
+    buffer.add(batch(12, gpu="b", power=1), 1, now=30)
+    buffer.add(batch(10, 20, jobs=[("job", 0, None)], utilization=1), 0, now=30)
+    released = buffer.release(30)
+    assert times_in(released) == [10, 12, 20]
+    assert set(released.gpus["node"]) == {"n1"}
+    assert jobs_in(released) == [("job", 0, None)]
+    assert +buffer.dropped == {"second_source": 2}
+
+
+def test_the_second_source_takes_over_from_a_silent_one():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(10), 0, now=10)
+    buffer.release(11 + SILENCE)
+    buffer.add(batch(20 + SILENCE), 1, now=20 + SILENCE)
+    assert times_in(buffer.release(DAY)) == [20 + SILENCE]
+
+
+def test_a_silent_node_stops_counting_as_reporting():
+    buffer = ReorderBuffer(until=0)
+    buffer.add(batch(10), 0, now=10)
+    buffer.release(SILENCE)
+    assert buffer.reporting_nodes() == {"n1"}
+    buffer.release(11 + SILENCE)
+    assert buffer.reporting_nodes() == set()
+
+
+INSTANTS = st.integers(0, 40).map(lambda number: number * 10_000)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.lists(INSTANTS, max_size=4), st.sampled_from("ab"), st.integers(0, 1), INSTANTS))
+)
+def test_every_sample_is_released_in_its_window_with_its_owner_or_is_counted(arrivals):
+    buffer, released = ReorderBuffer(until=0), []
+    for times, gpu, source, until in [*arrivals, ([], "a", 0, DAY)]:
+        previous = buffer.until
+        buffer.add(batch(*times, gpu=gpu, jobs=[("j", 0, None)]), source, now=previous)
+        out = buffer.release(until)
+        assert all(previous <= time < buffer.until for time in times_in(out))
+        assert set(out.samples["gpu"]) == set(out.gpus["gpu"]) == set(out.allocations["gpu"])
+        released += out.samples.rows()
+    assert len(set(released)) == len(released)
+    assert len(released) + buffer.dropped.total() == sum(len(times) for times, *_ in arrivals)
