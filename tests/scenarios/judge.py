@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from gpuwatch.analysis.anomaly import AnomalyWatch
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.engine import EngineState, flush, step
-from gpuwatch.model.finding import Finding, Severity
+from gpuwatch.model.finding import Finding, Kind, Severity
 from gpuwatch.model.states import State
 from gpuwatch.model.time import DAY, HOUR, MINUTE
 from gpuwatch.report.audit import Audit
@@ -48,7 +48,10 @@ def analyze(fleet: Fleet, span: int, *, chunk: int = DAY, charts: bool = False) 
         audit.add(outcome, state.gpus)
         watch.add(outcome.minutes, state.gpus)
     outcome = flush(state, detectors)
-    explained = {gpu.uuid for finding in audit.findings.values() for gpu in finding.gpus if _warns(finding)}
+    hardware = [
+        finding for finding in audit.findings.values() if finding.kind in (Kind.FAULT, Kind.STRAGGLER)
+    ]
+    explained = {gpu.uuid for finding in hardware for gpu in finding.gpus}
     audit.add(replace(outcome, findings=[*outcome.findings, *watch.evaluate(explained)]), state.gpus)
     return audit
 

@@ -64,8 +64,8 @@ class Story:
         return job, expected
 
 
-CHECKPOINTS = Checkpoint(9 * MINUTE, every=12 * MINUTE, lasts=100 * SECOND)
-EVALUATIONS = Evaluation(9 * MINUTE, every=15 * MINUTE, lasts=2 * MINUTE)
+CHECKPOINTS = Checkpoint(9 * MINUTE, every=17 * MINUTE, lasts=100 * SECOND)
+EVALUATIONS = Evaluation(9 * MINUTE, every=18 * MINUTE, lasts=2 * MINUTE)
 _FINE = MINUTE
 _HEAT = ("temperature", "sm_clock")
 

@@ -1,0 +1,104 @@
+"""What the anomaly model catches that the rules miss, its false alarms, and its cost.
+
+python -m benchmarks.anomaly
+"""
+
+import os
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from gpuwatch.analysis.anomaly import AnomalySettings, AnomalyWatch
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.analysis.engine import EngineState, step
+from gpuwatch.audit import run_audit
+from gpuwatch.ingest.recording import read
+from gpuwatch.model.finding import Kind, Severity
+from gpuwatch.model.time import DAY, HOUR, MINUTE
+from gpuwatch.sim import workloads
+from gpuwatch.sim.episode import Episode
+from gpuwatch.sim.faults import PoorCooling, SlowClock
+from gpuwatch.sim.fleet import Fleet
+from gpuwatch.sim.hardware import MODELS
+from gpuwatch.sim.job import Job
+from tests.scenarios.judge import analyze
+
+RUNS = 20
+HEAVY = (workloads.DDP, workloads.PIPELINE, workloads.POWER_CAPPED)
+ANY = (*HEAVY, workloads.BURN_IN, workloads.INFERENCE, workloads.LIGHT_KERNELS, workloads.CPU_OFFLOAD)
+# Each trouble, and the size of the job that has it.
+TROUBLES: dict[str, tuple[Episode, int]] = {
+    "cooling 1.4 times worse": (PoorCooling(HOUR, factor=1.4), 8),
+    "cooling 1.8 times worse": (PoorCooling(HOUR, factor=1.8), 8),
+    "cooling 2.2 times worse": (PoorCooling(HOUR, factor=2.2), 8),
+    "memory cooling 1.8 times worse": (PoorCooling(HOUR, factor=1.8, memory_only=True), 8),
+    "half clock in a one-GPU job": (SlowClock(HOUR), 1),
+}
+
+
+def fleet_with(trouble: Episode, size: int, seed: int) -> Fleet:
+    """32 GPUs, of which a random one has the trouble."""
+    dice = random.Random(seed)
+    gpus = list(range(32))
+    gpus[:8] = dice.sample(range(8), 8)
+    jobs = [
+        Job(str(first), gpus[first : first + size], dice.choice(HEAVY), [trouble] * (first == 0))
+        for first in range(0, 32, size)
+    ]
+    return Fleet(jobs, 32, model=dice.choice(MODELS), seed=seed)
+
+
+def recall() -> None:
+    print(f"Simulated troubles, {RUNS} fleets each: found by the model, found by a rule, other warnings")
+    for name, (trouble, size) in TROUBLES.items():
+        tally: Counter[str] = Counter()
+        for seed in range(RUNS):
+            fleet = fleet_with(trouble, size, seed)
+            sick = fleet.gpus["gpu"][fleet.jobs[0].gpus[0]]
+            tally.update(
+                "other"
+                if finding.gpus[0].uuid != sick
+                else "model"
+                if finding.kind is Kind.ANOMALY
+                else "rule"
+                for finding in analyze(fleet, 3 * HOUR).findings.values()
+                if finding.severity is not Severity.INFO
+            )
+        print(f"  {name:32} {tally['model']:3} {tally['rule']:3} {tally['other']:3}")
+
+
+def recordings() -> None:
+    cases = Path(os.environ.get("GPUWATCH_DATA", "../shared")) / "cases"
+    for folder in ("recorded", "looped", "spliced", "generated"):
+        paths = sorted((cases / folder).glob("*.csv.gz"))
+        audits = {path.name: run_audit(read([path], one_job=False), Detectors()) for path in paths}
+        hours = sum(sum(audit.gpu_hours().values()) for audit in audits.values())
+        print(f"{cases / folder}: {len(paths)} files, {hours:,.0f} GPU-hours")
+        for name, audit in audits.items():
+            for finding in audit.to_json()["findings"]:
+                if finding["kind"] == Kind.ANOMALY:
+                    print(f"  {name} at {finding['detected_at']}: {finding['summary']}")
+
+
+def cost(name: str, episodes: Callable[[int], list[Episode]]) -> None:
+    dice = random.Random(0)
+    jobs = [Job(str(n), range(8 * n, 8 * n + 8), dice.choice(ANY), episodes(n)) for n in range(128)]
+    fleet, state, watch = Fleet(jobs, 1024, step=MINUTE), EngineState(), AnomalyWatch(AnomalySettings())
+    spent, found = 0.0, set()
+    for start in range(fleet.start, fleet.start + DAY, 6 * HOUR):
+        state, outcome = step(state, fleet.telemetry(start, start + 6 * HOUR), start + 6 * HOUR, Detectors())
+        before = time.process_time()
+        watch.add(outcome.minutes, state.gpus)
+        found |= {finding.id for finding in watch.evaluate(set())}
+        spent += time.process_time() - before
+    print(f"1,024 simulated GPUs for a day, {name}: {spent:.2f} s of CPU, {len(found)} findings")
+
+
+if __name__ == "__main__":
+    # First, so that the second line includes the import of scikit-learn.
+    cost("healthy", lambda job: [])
+    cost("8 with poor cooling", lambda job: [PoorCooling(factor=2.2)] * (job % 16 == 0))
+    recall()
+    recordings()
