@@ -26,7 +26,7 @@ _TITLES = {
     "memory_used": "Memory used, GiB",
 }
 # The signals that tell each story, best first. The usual ones stand in for any that the recording lacks.
-_USUAL = ("utilization", "power", "memory_used")
+_USUAL = ("utilization", "power", "memory_used", "temperature")
 _STORIES = {
     Kind.HANG: ("utilization", "power", "copy_utilization"),
     Kind.STALL: ("utilization", "power", "copy_utilization"),
@@ -78,10 +78,10 @@ class Charts:
     def of(self, finding: Finding) -> Chart | None:
         scene, until = self._audit.scenes[finding], self._audit.end_of(finding)
         rows, width, start, end = self._frame(finding)
-        if rows.is_empty():
-            return None
         story = _STORIES.get(finding.cause) or _STORIES.get(finding.kind, _USUAL)
         signals = [name for name in dict.fromkeys((*story, *_USUAL)) if rows[name].count()][:_PANELS]
+        if not signals:
+            return None
         per_gpu = (
             rows.with_columns(pl.col("memory_used") / 1024)
             .group_by("gpu", point=(pl.col("time") - start) // width)

@@ -13,7 +13,7 @@ from gpuwatch.report.statemap import state_map
 
 _FINDINGS_CHARTED = 200
 _JOBS_SHOWN = 10
-_UNITS = {"mhz": "MHz", "mib": "MiB", "c": "°C", "w": "W", "percent": "%"}
+_UNITS = {"mhz": "MHz", "mib": "MiB", "c": "°C", "w": "W", "s": "s", "percent": "%"}
 
 
 def environment() -> Environment:
@@ -52,8 +52,9 @@ def render(audit: Audit) -> str:
 
 
 def _evidence_name(key: str) -> str:
-    *words, last = key.split("_")
-    return f"{' '.join(words)}, {_UNITS[last]}" if words and last in _UNITS else key.replace("_", " ")
+    name = key.replace("_", " ").replace("gpu", "GPU")
+    words, _, last = name.rpartition(" ")
+    return f"{words}, {_UNITS[last]}" if words and last in _UNITS else name
 
 
 def _evidence(value: Any) -> str:

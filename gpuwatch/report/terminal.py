@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _FINDINGS_SHOWN = 10
 _JOBS_SHOWN = 5
 _BAR_WIDTH = 16
-_LONGEST_TEXT = 600
+_LONGEST_TEXT = 2000
 _STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "bold yellow", Severity.INFO: "bold"}
 
 

@@ -34,6 +34,8 @@ def count(number: int, noun: str) -> str:
 
 
 def hours(amount: float) -> str:
+    if 0 < amount < 0.005:
+        return "<0.01"
     return f"{amount:,.0f}" if amount >= 100 else f"{amount:.1f}" if amount >= 1 else f"{amount:.2f}"
 
 

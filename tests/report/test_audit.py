@@ -8,7 +8,7 @@ from gpuwatch.report.charts import HEIGHT, Charts
 from gpuwatch.report.html import render
 from gpuwatch.report.statemap import state_map
 from gpuwatch.sim.behaviours import Hang
-from gpuwatch.sim.faults import Silence
+from gpuwatch.sim.faults import Silence, Xid
 from gpuwatch.sim.fleet import Fleet
 from gpuwatch.sim.job import Job
 from tests.scenarios.judge import analyze
@@ -52,6 +52,14 @@ def test_a_short_hang_in_a_long_recording_is_charted_by_the_minute(week):
     rises = [int(number) for number in utilisation.culprits.line[1:-2].replace("l", " ").split()[1::2]]
     heights = [sum(rises[: point + 1]) for point in range(len(rises))]
     assert 10 <= heights.count(HEIGHT) <= 12
+
+
+def test_a_finding_with_no_signal_to_chart_is_still_on_the_page():
+    page = render(
+        analyze(Fleet([Job("a", [0], episodes=[Xid(HOUR)])], 1, signals=["xid"]), 2 * HOUR, charts=True)
+    )
+    assert "Fault: memory" in page
+    assert "<svg" not in page
 
 
 def test_the_page_does_not_depend_on_the_chunks():
