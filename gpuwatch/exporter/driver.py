@@ -8,7 +8,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from gpuwatch.exporter.growth import Growth
 from gpuwatch.exporter.session import Session
 from gpuwatch.exporter.snapshot import Identity, Instance, Process, Reading, Values
 from gpuwatch.exporter.state import State
@@ -29,10 +28,9 @@ class Driver:
         self._start = partial(Session, timeout, on_xid)
         self._session: Session | None = None
         self._abandoned: Session | None = None
-        self._sessions = 0
         self._retry_at, self._retry_delay = 0.0, 1.0
         self._released_until = 0.0
-        self._activity: defaultdict[tuple[str, str], Growth] = defaultdict(Growth)
+        self._activity: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._statuses: dict[str, str] = state.get("faults", {})
         self.known = [Identity(**each) for each in state.get("gpus", [])]
         self.answer: dict[str, Any] = {}
@@ -43,9 +41,7 @@ class Driver:
         if time.monotonic() < self._released_until:
             self.answer = {"problem": "NVML is released on request."}
             return []
-        self._renew_session()
-        assert self._session
-        self.answer = answer = self._session.read()
+        self.answer = answer = self._ask()
 
         gpus = answer.get("gpus", [])
         outcomes = [(self._identify(index, gpus), gpu) for index, gpu in enumerate(gpus)]
@@ -80,21 +76,34 @@ class Driver:
             self._session.close()
             self._session, self._abandoned = None, self._session
 
-    def _renew_session(self) -> None:
-        # A lost GPU alone is no reason: the next session might not start, and cost us the other GPUs.
-        statuses = {gpu["status"] for gpu in self.answer.get("gpus", [])}
-        troubled = "problem" in self.answer or statuses & {"stalled", "unreadable"}
-        if not troubled:
-            self._retry_delay = 1.0
-        elif not self.answer.get("starting") and time.monotonic() >= self._retry_at:
-            # Processes that are stuck in the kernel cannot be killed, and must not pile up.
-            if not (self._abandoned and self._abandoned.alive and self._session and self._session.alive):
-                self.close()
-            self._retry_at = time.monotonic() + self._retry_delay
-            self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY)
+    def _start_afresh(self) -> None:
+        """Give up the session, less often the longer the trouble lasts."""
+        if time.monotonic() < self._retry_at:
+            return
+        self._retry_at = time.monotonic() + self._retry_delay
+        self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY)
+        # Processes that are stuck in the kernel cannot be killed, and must not pile up.
+        if not (self._abandoned and self._abandoned.alive):
+            self.close()
+
+    def _live_session(self) -> Session:
         if not (self._session and self._session.alive):
             self._session = self._start()
-            self._sessions += 1
+        return self._session
+
+    def _ask(self) -> dict[str, Any]:
+        if "problem" in self.answer and not self.answer.get("starting"):
+            self._start_afresh()
+        answer = self._live_session().read()
+        if "problem" in answer:
+            return answer
+        # A lost GPU is no reason for a new session, which might not start. A call that hangs is.
+        if any(gpu["status"] == "stalled" for gpu in answer["gpus"]):
+            self._start_afresh()
+            self._live_session()  # At once, so that the other GPUs' busy time has no gap.
+        else:
+            self._retry_delay = 1.0
+        return answer
 
     def _identify(self, index: int, gpus: list[dict[str, Any]]) -> Identity:
         if gpus[index]["identity"]:
@@ -123,7 +132,8 @@ class Driver:
         values = outcome["values"] | {"up": 1, "driver_stalled": 0}
         for name in ("busy_seconds", "spinning_seconds"):
             if name in values:
-                values[name] = self._activity[gpu.uuid, name].add({self._sessions: values[name]})
+                self._activity[gpu.uuid, name] += values[name]
+                values[name] = self._activity[gpu.uuid, name]
         listed = outcome["processes"]
         processes = None if listed is None else [Process(*each) for each in listed]
         return Reading(gpu, values, [Instance(**each) for each in outcome["instances"]], processes)

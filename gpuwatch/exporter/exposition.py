@@ -163,7 +163,7 @@ class Exposition:
             else:
                 labels = {"pci_bus_id": tally.address} | host_labels(self._options)
             kind = "sxid" if tally.switch else "xid"
-            page.extra(f"{kind}_total", {**labels, kind: tally.code}, tally.count)
+            page.extra(f"{kind}_total", {**labels, kind: tally.code}, tally.total)
             page.extra(f"{kind}_last_seen_seconds", {**labels, kind: tally.code}, tally.last_seen)
 
     def _add_node(self, page: _Page, snapshot: Snapshot, push: Values) -> None:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opentelemetry._logs import LogRecord, SeverityNumber
-from opentelemetry.sdk._logs import ReadableLogRecord
+from opentelemetry.logs import LogRecord, SeverityNumber
+from opentelemetry.sdk.logs import ReadableLogRecord
 from opentelemetry.sdk.metrics.export import (
     AggregationTemporality,
     Gauge,
@@ -157,7 +157,7 @@ class Payloads:
                     wire.XID: each.code,
                     wire.SWITCH: each.switch,
                 },
-                each.count,
+                each.total,
             )
             for each in tallies
         ]

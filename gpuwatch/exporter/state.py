@@ -20,8 +20,8 @@ class State:
         self._failing = False
         self.boot = boot
         try:
-            stored = json.loads(self._path.read_bytes()) if self._path else {}
-        except (OSError, ValueError):
+            stored = dict(json.loads(self._path.read_bytes())) if self._path else {}
+        except (OSError, TypeError, ValueError):
             stored = {}
         self.rebooted = stored.get("boot", boot) != boot
         self._parts: dict[str, Any] = {} if self.rebooted else stored.get("parts", {})

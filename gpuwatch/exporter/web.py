@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from threading import Thread
+from threading import Semaphore, Thread
 
 from gpuwatch.model.errors import UserError
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 Route = Callable[[], tuple[int, str, bytes]]
 """Gives a status, a content type and a body."""
 
-_WORKERS = 8
+_MOST_CLIENTS = 128
 _CLIENT_TIMEOUT = 5
 _SYSTEMD_SOCKET = 3
 _CLIENT_AUTH = {
@@ -70,7 +70,7 @@ def tls_context(path: Path) -> ssl.SSLContext | None:
 
 
 def serve(listener: socket.socket, routes: dict[str, Route], tls: ssl.SSLContext | None) -> None:
-    """Answer in the background, on a fixed number of threads, so that no flood can take the node's memory."""
+    """Answer in the background. Clients past a limit wait, so that no flood can take the node's memory."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
@@ -89,19 +89,21 @@ def serve(listener: socket.socket, routes: dict[str, Route], tls: ssl.SSLContext
         def log_message(self, format: str, *args: object) -> None:
             log.debug("%r", format % args)
 
-    def answer_one() -> None:
-        client, address = listener.accept()
-        client.settimeout(_CLIENT_TIMEOUT)
-        with client, tls.wrap_socket(client, server_side=True) if tls else client as connection:
-            Handler(connection, address, None)  # type: ignore[arg-type]
+    def answer(client: socket.socket, address: object) -> None:
+        try:
+            with suppress(OSError), client:  # The client went away, or failed the handshake.
+                client.settimeout(_CLIENT_TIMEOUT)
+                with tls.wrap_socket(client, server_side=True) if tls else client as connection:
+                    Handler(connection, address, None)  # type: ignore[arg-type]
+        finally:
+            room.release()
 
-    def work() -> None:
-        while True:
+    def accept() -> None:
+        while room.acquire():
             try:
-                with suppress(OSError):  # The client went away, or failed the handshake.
-                    answer_one()
-            except Exception:
-                log.exception("A request failed.")
+                Thread(target=answer, args=listener.accept(), daemon=True).start()
+            except OSError:
+                room.release()
 
-    for _ in range(_WORKERS):
-        Thread(target=work, daemon=True).start()
+    room = Semaphore(_MOST_CLIENTS)
+    Thread(target=accept, daemon=True).start()

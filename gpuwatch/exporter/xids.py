@@ -4,9 +4,9 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from threading import Condition, Thread
+from typing import NamedTuple
 
 from gpuwatch.exporter.kmsg import KernelLog, Record
 from gpuwatch.exporter.snapshot import Health
@@ -19,8 +19,7 @@ _UNKNOWN_CODE = 999
 _MOST_QUEUED = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class XidEvent:
+class XidEvent(NamedTuple):
     id: str
     time: float
     address: str
@@ -30,12 +29,11 @@ class XidEvent:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Tally:
+class Tally(NamedTuple):
     address: str
     code: int
     switch: bool
-    count: int
+    total: int
     last_seen: float
 
 
@@ -48,7 +46,7 @@ class XidJournal:
         self._sequence: int | None = -1 if state.rebooted else state.get("sequence", None)
         self._tallies = {tuple(row[:3]): Tally(*row) for row in state.get("tallies", [])}
         self._unsent = deque(
-            (XidEvent(**each) for each in state.get("unsent", [])), _MOST_QUEUED if queue else 0
+            (XidEvent(*each) for each in state.get("unsent", [])), _MOST_QUEUED if queue else 0
         )
         # Events that one source has reported and the other has yet to, with whether that was the kernel.
         self._unpaired: deque[tuple[XidEvent, bool]] = deque(maxlen=_MOST_QUEUED)
@@ -144,7 +142,7 @@ class XidJournal:
                 del self._unpaired[place]
                 return
         self._unpaired.append((event, from_kernel))
-        self._tallies[key] = replace(tally, count=tally.count + 1, last_seen=event.time)
+        self._tallies[key] = tally._replace(total=tally.total + 1, last_seen=event.time)
         self._recent.append(event)
         self._queue(event)
         self._on_event(event)
@@ -162,6 +160,6 @@ class XidJournal:
     def _save(self) -> None:
         self._state.save(
             sequence=self._sequence,
-            tallies=[astuple(each) for each in self._tallies.values()],
-            unsent=[asdict(each) for each in self._unsent],
+            tallies=list(self._tallies.values()),
+            unsent=list(self._unsent),
         )

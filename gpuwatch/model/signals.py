@@ -218,7 +218,13 @@ _TABLE = (
         nvml=(Field("PERF_POLICY_THERMAL"),),
     ),
     Signal(
-        "fan_speed", "%", "Intended fan speed.", 200, classic="DEV_FAN_SPEED", nvml=(Call("GetFanSpeed"),)
+        "fan_speed",
+        "%",
+        "Intended fan speed.",
+        200,
+        classic="DEV_FAN_SPEED",
+        smi=("fan.speed",),
+        nvml=(Call("GetFanSpeed"),),
     ),
     Signal(
         "performance_state",
@@ -226,6 +232,7 @@ _TABLE = (
         "Performance state; 0 is the fastest.",
         15,
         classic="DEV_PSTATE",
+        smi=("pstate",),
         nvml=(Call("GetPerformanceState"),),
     ),
     # Memory
@@ -579,6 +586,7 @@ _TABLE = (
         "flag",
         "1 when the GPU is split into MIG instances.",
         1,
+        smi=("mig.mode.current",),
         prometheus="gpuwatch_gpu_mig",
         nvml=(Call("GetMigMode", part=0),),
     ),

@@ -202,6 +202,13 @@ PROCESSES(Compute, COMPUTE)
 PROCESSES(Graphics, GRAPHICS)
 PROCESSES(MPSCompute, MPS)
 
+/* Only nvitop-exporter calls these. Missing symbols would slow it down in the benchmark. */
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) { *version = 13010; return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetPcieThroughput(nvmlDevice_t d, nvmlPcieUtilCounter_t counter, unsigned *out) { GIVE(out, 1000); }
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t d, nvmlProcessUtilizationSample_t *out, unsigned *count,
+                                             unsigned long long since) { *count = 0; return NVML_SUCCESS; }
+
 /* MIG */
 
 READING(GetMaxMigDeviceCount, unsigned, COUNT(d->gpu->instances))

@@ -35,4 +35,9 @@ class Activity:
             return True
 
     def read(self) -> dict[str, float]:
-        return {"busy_seconds": self._busy, "spinning_seconds": self._spinning} if self.sample() else {}
+        """Seconds since the last read. The exporter keeps the totals, since it outlives this process."""
+        if not self.sample():
+            return {}
+        with self._lock:
+            busy, spinning, self._busy, self._spinning = self._busy, self._spinning, 0, 0
+        return {"busy_seconds": busy, "spinning_seconds": spinning}

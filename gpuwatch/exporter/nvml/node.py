@@ -46,9 +46,7 @@ class Node:
         except pynvml.NVMLError as error:
             return {"problem": _PROBLEMS.get(error.value, f"NVML did not start: {error}.")}
 
-        for index in range(count):
-            if index not in self._reads or not self._reads[index].is_alive():
-                self._reads[index] = Attempt(partial(self._read_device, index), self._timeout)
+        self._begin_reads(count)
         gpus = [self._outcome(index) for index in range(count)]
         if any(gpu["status"] == "ok" for gpu in gpus):
             return {"gpus": gpus}
@@ -62,7 +60,13 @@ class Node:
         Thread(target=self._sample_each_second, daemon=True).start()
         if self._events:
             Thread(target=self._relay_xids, daemon=True).start()
+        self._begin_reads(count)  # Opens the GPUs, so that busy time and Xids count from now.
         return count
+
+    def _begin_reads(self, count: int) -> None:
+        for index in range(count):
+            if index not in self._reads or not self._reads[index].is_alive():
+                self._reads[index] = Attempt(partial(self._read_device, index), self._timeout)
 
     def _read_device(self, index: int) -> dict[str, Any]:
         if index not in self._devices:

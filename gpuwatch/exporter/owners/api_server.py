@@ -11,9 +11,8 @@ _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class ApiServer:
-    def __init__(self, timeout: float, account: Path = _ACCOUNT) -> None:
+    def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._account = account
 
     def get(self, path: str) -> Any:
         host, port = (
@@ -24,9 +23,7 @@ class ApiServer:
             raise OSError("KUBERNETES_SERVICE_HOST is not set, so the API server cannot be found")
         request = Request(f"https://{f'[{host}]' if ':' in host else host}:{port}{path}")
         # Read each time, because the kubelet rotates it.
-        request.add_unredirected_header(
-            "Authorization", f"Bearer {(self._account / 'token').read_text().strip()}"
-        )
-        secure = HTTPSHandler(context=ssl.create_default_context(cafile=self._account / "ca.crt"))
+        request.add_unredirected_header("Authorization", f"Bearer {(_ACCOUNT / 'token').read_text().strip()}")
+        secure = HTTPSHandler(context=ssl.create_default_context(cafile=_ACCOUNT / "ca.crt"))
         with build_opener(ProxyHandler({}), secure).open(request, timeout=self._timeout) as response:
             return json.load(response)

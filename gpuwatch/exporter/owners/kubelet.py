@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
-from gpuwatch.model.errors import UserError
+from gpuwatch.exporter.owners import grpc_call
 
 # The fields that we read from the v1 API, by number. A bracketed type is repeated.
 _MESSAGES: dict[str, dict[int, tuple[str, str]]] = {
@@ -35,24 +35,11 @@ def _response_class() -> Any:
     return message_factory.GetMessages([file])["podresources.Response"]
 
 
-class Kubelet:
-    def __init__(self, socket: Path, timeout: float) -> None:
-        try:
-            import grpc
-        except ImportError:
-            raise UserError(
-                "--kubernetes needs grpcio; install gpuwatch with its [kubernetes] extra"
-            ) from None
-        self._grpc = grpc
-        self._socket = socket
-        self._timeout = timeout
-        self._response = _response_class()
+_Response = _response_class()
 
-    def pods(self) -> Any:
-        # A new channel each time finds a restarted kubelet at once, and leaves no thread polling in between.
-        with self._grpc.insecure_channel(f"unix:{self._socket}") as channel:
-            try:
-                body = channel.unary_unary("/v1.PodResourcesLister/List")(b"", timeout=self._timeout)
-            except self._grpc.RpcError as error:
-                raise OSError(f"the kubelet at {self._socket}: {error.details()}") from None
-        return self._response.FromString(body).pods
+
+def list_pods(socket: Path, timeout: float) -> Any:
+    try:
+        return _Response.FromString(grpc_call.call(socket, "/v1.PodResourcesLister/List", timeout)).pods
+    except OSError as error:
+        raise OSError(f"the kubelet at {socket}: {error.strerror or error}") from None

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from gpuwatch.exporter.options import Options
 from gpuwatch.exporter.owners.api_server import ApiServer
 from gpuwatch.exporter.owners.claim import Claim
-from gpuwatch.exporter.owners.kubelet import Kubelet
+from gpuwatch.exporter.owners.kubelet import list_pods
 from gpuwatch.exporter.snapshot import Owner, Reading
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ class Kubernetes:
     def __init__(self, options: Options, api: ApiServer) -> None:
         self._options = options
         self._api = api
-        self._kubelet = Kubelet(options.kubelet_socket, options.timeout)
         self._slices: dict[tuple[str, str], str] = {}
         self._metadata: dict[str, dict[str, Any]] = {}
         self._cached_at = time.monotonic()
@@ -36,7 +35,7 @@ class Kubernetes:
         if time.monotonic() - self._cached_at > _API_CACHE_SECONDS:
             self._slices, self._metadata, self._cached_at = {}, {}, time.monotonic()
         places, claims = _places(readings), []
-        for pod in self._kubelet.pods():
+        for pod in list_pods(self._options.kubelet_socket, self._options.timeout):
             job = f"{pod.namespace}/{pod.name}"
             for container in pod.containers:
                 for device, extra in (

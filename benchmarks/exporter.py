@@ -1,0 +1,175 @@
+"""The exporter's CPU, memory and scrape time beside nvitop-exporter's, on 8 stand-in GPUs.
+
+    python -m benchmarks.exporter [--seconds 180] [--churn] [-- EXPORTER_FLAGS]
+
+Both sample each second and are scraped every 15 s, at the same time. Ours also pushes. The GPUs' processes
+are real: a launcher with 8 ranks of 4 loaders each. With --churn ours runs alone, reading and pushing ten
+times a second while each GPU gets a new job for every reading.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from urllib.request import urlopen
+
+import psutil
+
+from gpuwatch.exporter.network import ERRORS, TRAFFIC
+from gpuwatch.ingest.otlp import OtlpDecoder
+from tests.support.fake_nvml import FakeNvml
+from tests.support.node import Host, eventually
+from tests.support.outside import free_port
+from tests.support.receiver import Receiver
+
+GPUS, SCRAPE_EVERY = 8, 15
+JOB = """
+import os, sys
+for _ in range(8):
+    if not os.fork():
+        os.write(1, b"%d " % os.getpid() + os.linesep.encode())
+        any(not os.fork() for _ in range(4))
+        break
+sys.stdin.read()
+"""
+
+
+class Subject:
+    def __init__(self, stack: ExitStack, command: list[str], port: int, env: dict[str, str]) -> None:
+        process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        stack.enter_context(process)
+        stack.callback(process.terminate)
+        self._process, self._url = psutil.Process(process.pid), f"http://127.0.0.1:{port}/metrics"
+        eventually(lambda: b"H100" in self.scrape())
+
+    def scrape(self) -> bytes:
+        with urlopen(self._url) as response:
+            return response.read()
+
+    def scrape_ms(self) -> float:
+        began = time.perf_counter()
+        self.scrape()
+        return (time.perf_counter() - began) * 1000
+
+    def cpu_seconds(self) -> float:
+        # The kernel's clock for a whole process, exited threads included; /proc counts only in 10 ms.
+        return sum(time.clock_gettime((~each.pid << 3) | 2) for each in self._family())
+
+    def pss_mb(self) -> float:
+        return sum(each.memory_full_info().pss for each in self._family()) / 1e6
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+
+def install_nvitop(folder: Path) -> str:
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "-qq", "nvitop-exporter==1.7.2"], check=True)
+    return str(folder / "bin/nvitop-exporter")
+
+
+def compare(subjects: dict[str, Subject], seconds: int) -> None:
+    time.sleep(SCRAPE_EVERY + 2)  # Past the first push and its imports.
+    before, began = {name: each.cpu_seconds() for name, each in subjects.items()}, time.monotonic()
+    for _ in range(seconds // SCRAPE_EVERY):
+        time.sleep(SCRAPE_EVERY)
+        for each in subjects.values():
+            each.scrape()
+    elapsed = time.monotonic() - began
+    cpu = {name: (each.cpu_seconds() - before[name]) / elapsed for name, each in subjects.items()}
+    for name, each in subjects.items():
+        times = sorted(each.scrape_ms() for _ in range(200))
+        series = sum(not line.startswith(b"#") for line in each.scrape().splitlines())
+        print(
+            f"{name}: {cpu[name]:.3%} of a core, {each.pss_mb():.1f} MB PSS, {series} series, "
+            f"scrape median {statistics.median(times):.1f} ms, 95th percentile {times[189]:.1f} ms"
+        )
+    print(f"CPU ratio: {cpu['gpuwatch'] / cpu['nvitop-exporter']:.2f}")
+
+
+def time_xids(nvml: FakeNvml, receiver: Receiver) -> None:
+    delays = []
+    for _ in range(20):
+        logs, began = sum(path == "/v1/logs" for path, _, _ in receiver.requests), time.perf_counter()
+        nvml.xid(0, 31)
+        while sum(path == "/v1/logs" for path, _, _ in receiver.requests) == logs:
+            time.sleep(0.001)
+        delays.append((time.perf_counter() - began) * 1000)
+    print(f"Xid event to receiver: median {statistics.median(delays):.0f} ms, worst {max(delays):.0f} ms")
+
+
+def time_decoding(receiver: Receiver, nodes: int = 2048) -> None:
+    """The analyzer's cost for a round of pushes like ours, drained in eight parts."""
+    body = [body for path, _, body in receiver.requests if path == "/v1/metrics"][-1]
+    bodies = [body.replace(b"-1111-", b"-%04x-" % node) for node in range(nodes)]
+    decoder, began, rows = OtlpDecoder(), time.process_time(), 0
+    for number, each in enumerate(bodies, 1):
+        decoder.add_metrics(each, "application/x-protobuf")
+        rows += 0 if number % (nodes // 8) else decoder.drain().samples.height
+    spent = time.process_time() - began
+    print(f"Decoding {nodes} pushes of {len(body)} bytes, {rows} rows: {spent:.2f} s of CPU")
+
+
+def churn(ours: Subject, host: Host, receiver: Receiver, seconds: int) -> None:
+    ids, began, report_at = count(), time.monotonic(), 0.0
+    while (elapsed := time.monotonic() - began) < seconds + 1:
+        for gpu in range(GPUS):
+            host.write(f"jobs/{gpu}", next(ids))
+        ours.scrape()
+        time.sleep(0.12)
+        if elapsed >= report_at:
+            jobs = receiver.table("allocations")["job"].n_unique()
+            print(f"{elapsed:4.0f} s: {jobs} jobs, {ours.pss_mb():.1f} MB")
+            report_at += seconds / 6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=180)
+    parser.add_argument("--churn", action="store_true")
+    parser.add_argument("flags", nargs="*")
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        nvml, host = FakeNvml(folder / "nvml", GPUS), Host(folder / "host")
+        receiver = stack.enter_context(Receiver())
+        job = subprocess.Popen([sys.executable, "-Sc", JOB], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(job)
+        for index, gpu in enumerate(nvml.gpus):
+            gpu.run(int(job.stdout.readline()))
+            host.port(f"mlx5_{index}", **dict.fromkeys([*TRAFFIC, *ERRORS], 0))
+
+        # With bytecode, as pip installs it: compiling at each start costs memory.
+        env = (
+            os.environ
+            | nvml.env
+            | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "pyc")}
+        )
+        warm_up = "import gpuwatch.cli.exporter, gpuwatch.exporter.push, gpuwatch.exporter.nvml.node"
+        subprocess.run([sys.executable, "-c", warm_up], env=env, check=True)
+        port = free_port()
+        command = [sys.executable, "-m", "gpuwatch", "exporter", "-a", f"127.0.0.1:{port}", *args.flags]
+        command += ["--otlp-endpoint", receiver.url, "--sys", str(host.sys), "--state-dir", str(folder)]
+        if args.churn:
+            command += ["-c", "100", "--hpc-job-mapping-dir", str(host.root / "jobs")]
+            churn(Subject(stack, command, port, env), host, receiver, args.seconds)
+            return
+        nvitop, its_port = install_nvitop(folder / "nvitop"), free_port()
+        theirs = [nvitop, "--hostname", "n1", "--port", str(its_port), "--interval", "1"]
+        subjects = {
+            "gpuwatch": Subject(stack, command, port, env),
+            "nvitop-exporter": Subject(stack, theirs, its_port, os.environ | nvml.env),
+        }
+        compare(subjects, args.seconds)
+        time_xids(nvml, receiver)
+        time_decoding(receiver)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuwatch.exporter.kmsg import KernelLog
+from gpuwatch.exporter.state import State
+from gpuwatch.exporter.xids import XidJournal
+from tests.support.node import Exporter, eventually
+from tests.support.outside import data
+
+
+def xid(code, bus="1a"):
+    return f"NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=7, name=python, something"
+
+
+def journal(host, boot="boot-1"):
+    made = XidJournal(State(host.root / "state", boot), lambda _: None, queue=True)
+    made.follow(host.kmsg)
+    return made
+
+
+def counts(journal):
+    return {tally.code: tally.total for tally in journal.tallies()}
+
+
+def test_both_sources_are_merged(host):
+    xids = journal(host)
+    host.log(xid(31), xid(31), xid(119))
+    for code in (31, 31, 31, 48, 999):
+        xids.from_nvml("00000000:1A:00.0", code)
+    host.log(xid(48), xid(48, bus="1b"))
+    eventually(lambda: len(xids.tallies()) == 4)
+    assert [(each.address[5:7], each.code, each.total) for each in xids.tallies()] == [
+        ("1a", 31, 3), ("1a", 119, 1), ("1a", 48, 1), ("1b", 48, 1),
+    ]  # fmt: skip
+    assert xids.wait_for_unsent()[0].text == xid(31)
+
+
+def test_a_real_log_of_a_fall_off_the_bus(host):
+    xids = journal(host)
+    lines = data("samples/kernel/xid-79-with-sxid.log").read_text().splitlines()
+    host.log(*(line.partition("] ")[2] for line in lines))
+    eventually(lambda: counts(xids))
+    assert [(each.code, each.switch) for each in xids.wait_for_unsent()] == [(79, False)] + [
+        (20034, True)
+    ] * 4
+
+
+def test_restarts_neither_replay_nor_miss(nvml, host, receiver):
+    def running():
+        return Exporter(host, nvml.env, "--otlp-endpoint", receiver.url)
+
+    def codes():
+        return receiver.table("events")["xid"].to_list()
+
+    host.log(xid(79))
+    with running() as exporter:
+        host.log(xid(48))
+        eventually(
+            lambda: codes() == [48] and '"unsent": []' in (host.root / "state/exporter.json").read_text()
+        )
+        receiver.status = 503
+        host.log(xid(63))
+        eventually(lambda: exporter.values("gpuwatch_xid_total", xid="63"))
+    receiver.status = 200
+    host.log(xid(95, bus="1b"))
+    with running() as exporter:
+        eventually(lambda: codes() == [48, 63, 95])
+        assert exporter.values("gpuwatch_xid_total") == [1, 1, 1]
+    assert receiver.table("events")["gpu"].to_list() == [nvml.gpus[i].id for i in (0, 0, 1)]
+    assert sum(xid(48).encode() in body for _, _, body in receiver.requests) == 1
+
+
+def test_after_a_reboot_the_whole_log_is_new(host):
+    host.log(xid(13), xid(13))
+    journal(host)
+    host.reboot("boot-2")
+    host.log(xid(119))
+    assert counts(journal(host, "boot-2")) == {119: 1}
+
+
+def test_a_storm_is_bounded_and_keeps_its_cause(host):
+    xids = journal(host)
+    host.log(xid(48), *[xid(45)] * 5000)
+    eventually(lambda: counts(xids) == {48: 1, 45: 5000})
+    unsent = xids.wait_for_unsent()
+    assert (len(unsent), unsent[0].code) == (1000, 48)
+
+
+def test_an_xid_is_pushed_without_waiting_for_a_reading(nvml, start, receiver):
+    start("-c", 600_000, "--otlp-endpoint", receiver.url)
+    eventually(lambda: receiver.latest(nvml.gpus[0].id))
+    nvml.xid(1, 79)
+    eventually(lambda: receiver.table("events").select("gpu", "xid").rows() == [(nvml.gpus[1].id, 79)])
+
+
+def test_the_gauge_clears_and_the_counter_stays(nvml, host, start):
+    host.write("c.csv", "DCGM_FI_DEV_XID_ERRORS, gauge, Last.\nDCGM_EXP_XID_ERRORS_COUNT, gauge, Recent.")
+    exporter = start("-x", 2000, "-f", host.root / "c.csv")
+    eventually(lambda: exporter.values("DCGM_FI_DEV_XID_ERRORS") == [0, 0])
+    host.log(xid(31))
+    eventually(lambda: exporter.values("DCGM_FI_DEV_XID_ERRORS", err_code="31") == [31])
+    assert exporter.values("DCGM_EXP_XID_ERRORS_COUNT", xid="31", window_size_in_ms="2000") == [1]
+    eventually(lambda: exporter.values("DCGM_FI_DEV_XID_ERRORS") == [0, 0])
+    assert exporter.values("gpuwatch_xid_total", xid="31", gpu="0") == [1]
+    assert exporter.values("gpuwatch_xid_last_seen_seconds", xid="31")[0] > 1e9
+
+
+@given(noise=st.binary(), cut=st.integers(0, 40))
+def test_a_record_is_found_among_noise_however_it_is_cut(tmp_path_factory, noise, cut):
+    path = tmp_path_factory.getbasetemp() / "kmsg"
+    content = noise + b"\n4,17,2500000,-,caller=T1;hello\n SUBSYSTEM=pci\n"
+    path.write_bytes(content[: -cut or None])
+    log = KernelLog(path)
+    records = list(log.records())
+    path.write_bytes(content)
+    assert [*records, *log.records()][-1] == (17, 2.5, "hello")
