@@ -2,24 +2,43 @@
 
 import polars as pl
 
+from gpuwatch.ingest.alignment import Aligner
 from gpuwatch.ingest.ownership import Ownership
 from gpuwatch.model.signals import SIGNALS
+from gpuwatch.model.telemetry import Telemetry
 
 _SUMMED_OVER_SLICES = {"memory_used", "memory_free", "memory_reserved", "memory_total", "processes"}
 
 
 class Assembler:
-    """Takes readings in time order."""
+    """Takes readings in time order, and gives telemetry."""
 
     def __init__(self) -> None:
         self._ownership = Ownership()
+        self._aligner = Aligner()
 
-    def assemble(self, rows: pl.DataFrame, sources: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The samples and allocations in these rows, whose sources are identified."""
-        labels = sources.select("source", "gpu", "slice", "job", "tells_owner")
-        rows = rows.join(labels, on="source", maintain_order="left")
-        allocations = self._ownership.advance(rows.select("time", "gpu", "job").filter(rows["tells_owner"]))
-        return merge(rows), allocations
+    def assemble(self, rows: pl.DataFrame, sources: pl.DataFrame, gpus: pl.DataFrame) -> Telemetry:
+        """`rows` are sorted by time, `sources` are identified, and `gpus` is their roster."""
+        rows = label(rows, sources)
+        owners = _turns(rows.select("time", "source", "gpu", "job", "attempt").filter(rows["tells_owner"]))
+        return Telemetry(gpus, self._aligner.align(merge(rows)), allocations=self._ownership.advance(owners))
+
+
+def label(rows: pl.DataFrame, sources: pl.DataFrame) -> pl.DataFrame:
+    labels = sources.select("source", "gpu", "slice", "job", "attempt", "tells_owner")
+    return rows.with_columns(
+        rows.select("source").join(labels, on="source", how="left", maintain_order="left")
+    )
+
+
+def _turns(rows: pl.DataFrame) -> pl.DataFrame:
+    """Where a GPU's sources follow one another, as most do, the first row of each says it all."""
+    spans = rows.group_by("source").agg(
+        pl.col("time", "gpu", "job", "attempt").first(), last=pl.col("time").last()
+    )
+    overlapping = (pl.col("time").shift(-1) <= pl.col("last")).any().over("gpu")
+    plain = spans.sort("time").filter(~overlapping)
+    return pl.concat([plain.select(rows.columns), rows.join(plain, on="source", how="anti")]).sort("time")
 
 
 def merge(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,7 +1,10 @@
 """Times, however they are spelled, as instants."""
 
+from collections.abc import Iterable, Iterator
+
 import polars as pl
 
+from gpuwatch.ingest import names
 from gpuwatch.ingest.intake import Intake
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.time import DAY, HOUR, MINUTE, SECOND
@@ -19,16 +22,34 @@ _DATES = {
     r"^\d+ [a-z]+ \d\d$": "%d %B %y",
     r"^[a-z]+ \d+ \d{4}$": "%B %d %Y",
 }
+_COMPACT = r"^(\d{8})[T_-]?(\d\d)(\d\d)(\d\d)"
 _WEEKDAY = r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]* "
 _EARLIEST_EPOCH = 1e8
 _LATEST = 7_258_118_400 * SECOND  # The year 2200.
 
 
-def parse_times(column: pl.Series, zone: str, intake: Intake) -> pl.Series:
-    """Instants, with null where a cell holds no time. `zone` applies to times that name none."""
+def table_times(table: pl.DataFrame, intake: Intake) -> pl.Series:
+    roles = names.roles_in(table.columns)
+    if "time" not in roles:
+        raise UserError("no column gives the time; add one named timestamp, or give --interval")
+    column, *others = roles["time"]
+    cells = table[column]
+    if names.fold(column) == "time" and others and names.fold(others[-1]) == "date":
+        cells = table[others[-1]].cast(pl.String) + " " + cells.cast(pl.String)
+    times = parse_times(cells, intake, utc="utc" in column.lower())
+    if cells.count() > 1 and not times.count():
+        raise UserError(
+            f"cannot read {str(cells.drop_nulls()[0])[:60]!r} as a time; "
+            "write times like 2026-01-31 14:05:00, or as Unix time"
+        )
+    return times
+
+
+def parse_times(column: pl.Series, intake: Intake, *, utc: bool = False) -> pl.Series:
+    """Instants, with null where a cell holds no time. `utc` applies to times that name no zone."""
     if isinstance(column.dtype, pl.Datetime):
         times = column.dt.epoch("ms")
-        return times if column.dtype.time_zone else _from_wall(times, zone, intake)
+        return times if column.dtype.time_zone or utc else _from_wall(times, intake)
     if column.dtype.is_numeric():
         return _from_number(column, intake)
     column = column.cast(pl.String)
@@ -37,7 +58,7 @@ def parse_times(column: pl.Series, zone: str, intake: Intake) -> pl.Series:
     numbers = plain.str.replace(r"^(\d{4,}),(\d+)$", "$1.$2").str.replace_all(r"[\s,]", "")
     times = _from_number(numbers.cast(pl.Float64, strict=False), intake)
     if times.has_nulls():
-        times = times.fill_null(_from_text(plain, zone, intake))
+        times = times.fill_null(_from_text(plain.str.replace(_COMPACT, "$1 $2:$3:$4"), utc, intake))
     return column.replace_strict(cells, times, default=None, return_dtype=pl.Int64)
 
 
@@ -46,6 +67,24 @@ def undated(elapsed: pl.Series, intake: Intake) -> pl.Series:
     if intake.start is None:
         intake.remark("The input has no dates, so times count from 1970-01-01T00:00:00Z; --start sets that.")
     return elapsed + (intake.start or 0)
+
+
+def count_rounds(tables: Iterable[pl.DataFrame], interval: int, intake: Intake) -> Iterator[pl.DataFrame]:
+    """Time rows that have no clock: a GPU's nth row is n intervals after its first."""
+    counts = pl.DataFrame(schema={"key": pl.UInt64, "count": pl.Int64})
+    for table in tables:
+        roles = names.roles_in(table.columns)
+        same = [roles[role][0] for role in (*names.PLACE, "metric") if role in roles]
+        keys = table.select(pl.lit(0), *same).hash_rows().alias("key").to_frame()
+        before = keys.join(counts, on="key", how="left", maintain_order="left")
+        rounds = before.with_columns(pl.col("count").fill_null(0) + pl.int_range(pl.len()).over("key"))
+        counts = pl.concat([counts, rounds.with_columns(pl.col("count") + 1)]).group_by("key").max()
+        yield table.with_columns(time=as_datetime(undated(rounds["count"] * interval, intake)))
+
+
+def as_datetime(instants: pl.Series) -> pl.Series:
+    """Mark times as read, for a table's time column."""
+    return instants.cast(pl.Datetime("ms", "UTC"))
 
 
 def _from_number(numbers: pl.Series, intake: Intake) -> pl.Series:
@@ -69,7 +108,7 @@ def _from_number(numbers: pl.Series, intake: Intake) -> pl.Series:
     return undated((numbers * SECOND).round().cast(pl.Int64, strict=False), intake)
 
 
-def _from_text(cells: pl.Series, zone: str, intake: Intake) -> pl.Series:
+def _from_text(cells: pl.Series, utc: bool, intake: Intake) -> pl.Series:
     def number(name: str) -> pl.Expr:
         return pl.col(name).str.replace(",", ".").cast(pl.Float64, strict=False)
 
@@ -94,7 +133,7 @@ def _from_text(cells: pl.Series, zone: str, intake: Intake) -> pl.Series:
     dates = parts["date"].unique()
     wall = parts["date"].replace_strict(dates, _days(dates), return_dtype=pl.Int64) * DAY + parts["clock"]
     local = wall.set(parts["offset"].is_not_null(), None)
-    return (wall - parts["offset"]).fill_null(_from_wall(local, zone, intake))
+    return (wall - parts["offset"]).fill_null(local if utc else _from_wall(local, intake))
 
 
 def _days(dates: pl.Series) -> pl.Series:
@@ -125,9 +164,16 @@ def _days(dates: pl.Series) -> pl.Series:
     return month_first
 
 
-def _from_wall(wall: pl.Series, zone: str, intake: Intake) -> pl.Series:
-    """In the hour that the clocks repeat or skip, a local time names no one instant, and becomes null."""
-    if wall.count() and zone == intake.zone:
-        intake.remark(f"Times that name no zone were read as {zone}; --timezone sets that.")
-    local = wall.cast(pl.Datetime("ms")).dt.replace_time_zone(zone, ambiguous="null", non_existent="null")
-    return local.dt.epoch("ms")
+def _from_wall(wall: pl.Series, intake: Intake) -> pl.Series:
+    """In the hour that the clocks repeat, a local time names no one instant, and becomes null."""
+    if not wall.count():
+        return wall
+    intake.remark(f"Times that name no zone were read as {intake.zone}; --timezone sets that.")
+    local = wall.cast(pl.Datetime("ms"))
+    earliest = local.dt.replace_time_zone(intake.zone, ambiguous="earliest", non_existent="null")
+    if len(skipped := local.filter(earliest.is_null()).drop_nulls()):
+        raise UserError(f"the clocks skipped {skipped[0]} in {intake.zone}; give its zone with --timezone")
+    times = local.dt.replace_time_zone(intake.zone, ambiguous="null")
+    if times.count() < wall.count():
+        intake.remark(f"The hour that the clocks repeated in {intake.zone} was left out, and shows as a gap.")
+    return times.dt.epoch("ms")

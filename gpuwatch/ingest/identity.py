@@ -23,5 +23,5 @@ def identify(sources: pl.DataFrame) -> pl.DataFrame:
 
 def roster(sources: pl.DataFrame) -> pl.DataFrame:
     """The GPUS table of identified sources. Where they disagree, the last one wins."""
-    described = sources.group_by("gpu").agg(pl.col(*GPUS.names()[1:]).drop_nulls().last())
+    described = sources.drop_nulls("gpu").group_by("gpu").agg(pl.col(*GPUS.names()[1:]).drop_nulls().last())
     return described.sort("node", "index", "gpu")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import SupportsInt
 
 
 @dataclass
@@ -9,15 +10,17 @@ class Intake:
     zone: str = "UTC"
     """The time zone of times that name none."""
     start: int | None = None
-    """Where the clock of an input with no dates starts."""
+    """When telemetry with no dates began."""
+    booted: int | None = None
+    """When the machine of a kernel log with no dates booted."""
     interval: int | None = None
     """The time between readings in an input with no times."""
     dropped: Counter[str] = field(default_factory=Counter)
     """By reason."""
     remarks: list[str] = field(default_factory=list)
 
-    def drop(self, reason: str, count: float) -> None:
-        if count:
+    def drop(self, reason: str, count: SupportsInt) -> None:
+        if int(count):
             self.dropped[reason] += int(count)
 
     def remark(self, sentence: str) -> None:

@@ -15,6 +15,7 @@ SOURCES = pl.Schema(
         "model": pl.String,
         "slice": pl.String,
         "job": pl.String,
+        "attempt": pl.Int32,
         # Whether a null job means "nobody's" rather than "not recorded".
         "tells_owner": pl.Boolean,
     }
@@ -33,8 +34,10 @@ def describe(labels: pl.DataFrame, roles: dict[str, list[str]], origin: str) -> 
         return pl.when(~cell.str.contains(_ABSENT)).then(cell)
 
     def whole(role: str) -> pl.Expr:
-        """A spreadsheet or a data frame turns 7 into 7.0."""
-        return pl.col(role).str.replace(r"^(\d+)[.,]0+$", "$1")
+        """A spreadsheet or a data frame writes 91833 as 91833.0, or 91,833."""
+        digits = pl.col(role).str.replace(r"^(\d+)[.,]0{1,2}$", "$1")
+        grouped = digits.str.contains(r"^\d{1,3}([.,\s]\d{3})+$")
+        return pl.when(grouped).then(digits.str.replace_all(r"\D", "")).otherwise(digits)
 
     nothing = pl.lit(None, pl.String)
     named = labels.select(
@@ -43,6 +46,8 @@ def describe(labels: pl.DataFrame, roles: dict[str, list[str]], origin: str) -> 
     # Some tables put the UUID, or a name of their own, where the index belongs.
     index = whole("index").str.extract(r"(?i)^(?:gpu|nvidia|cuda:)? ?(\d{1,4})$").cast(pl.Int32)
     uuid = pl.coalesce("uuid", pl.when(index.is_null()).then("index"))
+    # Many sites put an `owner` label on everything. Ours comes with an attempt.
+    attempt = pl.col("attempt").cast(pl.Int32, strict=False)
     return named.select(
         "source",
         origin=pl.lit(origin),
@@ -52,13 +57,14 @@ def describe(labels: pl.DataFrame, roles: dict[str, list[str]], origin: str) -> 
         address=pl.col("address").str.to_lowercase().str.extract(_ADDRESS),
         model="model",
         slice=whole("slice"),
-        job=pl.coalesce(whole("hpc_job"), _pod()),
+        job=pl.coalesce(pl.when(attempt.is_not_null()).then("owner"), whole("hpc_job"), _pod()),
+        attempt=attempt.fill_null(0),
         tells_owner=pl.lit(not roles.keys().isdisjoint({"hpc_job", "pod", "exported_pod"})),
     )
 
 
 def _pod() -> pl.Expr:
-    """Unless it honours labels, Prometheus moves the workload to `exported_pod` and puts the exporter in `pod`."""
+    """By default Prometheus moves the workload to `exported_pod`, and puts the exporter in `pod`."""
     exporters_own = (
         pl.col("exported_pod").is_not_null().any().over("pod")
         | pl.col("pod").str.contains(_EXPORTERS_POD)

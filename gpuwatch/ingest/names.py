@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from gpuwatch.model.signals import SIGNALS, Name
 
 DCGM = "DCGM_FI_"
+# Our own exporter names each GPU's owners in this metric's `owner` and `attempt` labels.
+OWNER = "gpuwatch_gpu_owner_since_seconds"
 
 # For each role, the names that can fill it, best first.
 ROLES = {
@@ -21,12 +24,16 @@ ROLES = {
     "slice": ("GPU_I_ID",),
     # Never plain `job`, which Prometheus sets to the scrape job.
     "hpc_job": ("hpc_job", "job_id", "slurm_job_id"),
+    "owner": ("owner",),
+    "attempt": ("attempt",),
     "exported_pod": ("exported_pod",),
     "exported_namespace": ("exported_namespace",),
     "pod": ("pod_name", "pod"),
     "namespace": ("pod_namespace", "namespace"),
     "container": ("container_name", "container"),
 }
+# The roles that together say which device a row is about.
+PLACE = ("node", "target", "index", "uuid", "address", "slice")
 LABELS = tuple(role for role in ROLES if role not in ("time", "metric", "value"))
 
 # dcgm-exporter 1.x wrote `dcgm_` and the classic name in lower case, but for these.
@@ -40,14 +47,15 @@ _FIRST_NAMES = {
 _UNIT = re.compile(r"[\[(]([^\])]*)[\])]\s*$")
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     """A name without its unit, case or punctuation."""
-    return re.sub(r"[^a-z0-9]", "", _UNIT.sub("", name).lower())
+    return name if name == "__name__" else re.sub(r"[^a-z0-9]", "", _UNIT.sub("", name).lower())
 
 
 def unit(column: str) -> str | None:
     match = _UNIT.search(column)
-    return match[1].strip() if match else None
+    return match[1].replace(" ", "") if match else None
 
 
 def _metrics() -> Iterator[tuple[str, Name]]:
@@ -62,7 +70,8 @@ def _metrics() -> Iterator[tuple[str, Name]]:
             yield DCGM + signal.renamed.name, Name(signal.name, signal.renamed.scale)
         if signal.name in _FIRST_NAMES:
             yield _FIRST_NAMES[signal.name], Name(signal.name)
-        yield f"gpuwatch_{signal.name}", Name(signal.name)
+        if signal.prometheus:
+            yield signal.prometheus, Name(signal.name)
 
 
 # Each metric's signal and scale. Client libraries add `_total` to a counter's name.
@@ -71,6 +80,7 @@ METRICS = {
     for metric, meaning in _metrics()
     for suffix in (("", "_total") if SIGNALS[meaning.name].counter else ("",))
 }
+READ_METRICS = (*METRICS, OWNER)
 _COLUMNS = {fold(metric): meaning for metric, meaning in METRICS.items()} | {
     fold(name): Name(signal.name) for signal in SIGNALS.values() for name in (*signal.smi, signal.name)
 }
@@ -102,6 +112,11 @@ def wanted(columns: Iterable[str]) -> list[str]:
     return [column for column in columns if column in known]
 
 
+def labels_in(columns: Iterable[str]) -> list[str]:
+    roles = roles_in(columns)
+    return [column for role in LABELS for column in roles.get(role, ())]
+
+
 def is_telemetry(columns: Iterable[str]) -> bool:
-    columns = list(columns)
-    return bool(signals_in(columns)) or {"metric", "value"} <= roles_in(columns).keys()
+    known = wanted(columns)
+    return len(known) > 1 and (bool(signals_in(known)) or {"metric", "value"} <= roles_in(known).keys())

@@ -7,13 +7,17 @@ from gpuwatch.model.errors import UserError
 
 _ABSENT = r"^(|-|#?n/?a|nan|null|err!|\[.*\]|<<<.*>>>|not supported|gpu is lost|unknown error)$"
 _UNIT = r"(%|w|mib|mb|mhz|°?c)$"
-# nvidia-smi's flags, then its recovery actions.
+# nvidia-smi's flags, recovery actions, fabric states and performance states.
 _WORDS = {
     **dict.fromkeys(("no", "false", "disabled", "none"), 0),
     **dict.fromkeys(("yes", "true", "enabled", "reset"), 1),
     "reboot": 2,
     "drain p2p": 3,
     "drain and reset": 4,
+    "not started": 1,
+    "in progress": 2,
+    "completed": 3,
+    **{f"p{state}": state for state in range(16)},
 }
 
 
@@ -27,12 +31,13 @@ def parse_numbers(table: pl.DataFrame, intake: Intake) -> pl.DataFrame:
     cells = pl.concat([table[name].unique().drop_nulls() for name in texts]).unique()
     values = _parse(cells)
     unreadable = cells.filter(values.is_null() & ~_plain(cells).str.contains(_ABSENT)).implode()
-    intake.drop("cells that are not numbers", sum(table[name].is_in(unreadable).sum() for name in texts))
+    for name in texts:
+        intake.drop("cells that are not numbers", table[name].is_in(unreadable).sum())
     return numbers.with_columns(table.select(pl.col(texts).replace_strict(cells, values, default=None)))
 
 
 def _plain(cells: pl.Series) -> pl.Series:
-    return cells.str.strip_chars().str.strip_chars("\"'").str.to_lowercase()
+    return cells.str.normalize("NFKC").str.strip_chars().str.strip_chars("\"'").str.to_lowercase()
 
 
 def _parse(cells: pl.Series) -> pl.Series:

@@ -12,27 +12,27 @@ class Ownership:
         self._open = ALLOCATIONS.to_frame()
 
     def advance(self, seen: pl.DataFrame) -> pl.DataFrame:
-        """Take the next `time`, `gpu` and `job` (null for nobody), and give the intervals open during them."""
-        carried = self._open.select(pl.col("start").alias("time"), "gpu", "job")
-        if carried.is_empty() and not seen["job"].count():
+        """Take the next `time`, `gpu`, `job` (null for nobody) and `attempt`, sorted by time.
+
+        Gives every interval that was open during them.
+        """
+        if self._open.is_empty() and not seen["job"].count():
             return self._open
-        # What is carried over comes before every new sample, whenever each job began.
-        moment = pl.col("time").max().over("gpu")
-        rows = pl.concat(
-            [
-                carried.with_columns(moment=moment),
-                seen.select("time", "gpu", "job", moment="time"),
-            ]
-        ).sort("moment")
-        turn = pl.col("moment").rle_id().over("gpu")
-        following = pl.when(pl.col("moment") != pl.col("moment").shift(-1)).then(pl.col("moment").shift(-1))
-        held = rows.with_columns(turn=turn, end=following.backward_fill().over("gpu")).drop_nulls("job")
-        intervals = (
-            held.with_columns(spell=(pl.col("turn") - pl.col("turn").rle_id()).over("gpu", "job"))
-            .group_by("gpu", "job", "spell")
-            .agg(start=pl.col("time").min(), end=pl.col("end").last())
-            .select("gpu", "job", pl.lit(0, pl.Int32).alias("attempt"), "start", "end")
-            .sort("start", "gpu", "job")
+        # Open intervals stand in for the last sample before these.
+        carried = self._open.select("gpu", "job", "attempt", "start", time=pl.lit(-1, pl.Int64))
+        rows = pl.concat([carried, seen.select("gpu", "job", "attempt", start="time", time="time")])
+        rows = rows.with_columns(turn=pl.col("time").rle_id().over("gpu"))
+        held = rows.drop_nulls("job")
+        if held["attempt"].max():
+            # Only one of a sample's series may know the attempt.
+            held = held.with_columns(pl.col("attempt").max().over("gpu", "job", "turn"))
+        turn = pl.col("turn")
+        spells = (
+            held.with_columns(spell=(turn - turn.rle_id()).over("gpu", "job", "attempt"))
+            .group_by("gpu", "job", "attempt", "spell")
+            .agg(pl.col("start").min(), turn=turn.max() + 1)
         )
+        ends = rows.select("gpu", "turn", end="time").join(spells, on=["gpu", "turn"], how="semi").unique()
+        intervals = spells.join(ends, on=["gpu", "turn"], how="left").select(ALLOCATIONS.names())
         self._open = intervals.filter(pl.col("end").is_null())
-        return intervals
+        return intervals.sort("start", "gpu", "job")

@@ -6,7 +6,7 @@ from zlib import crc32
 import polars as pl
 
 from gpuwatch.ingest import names
-from gpuwatch.ingest.clock import parse_times
+from gpuwatch.ingest.clock import table_times
 from gpuwatch.ingest.intake import Intake
 from gpuwatch.ingest.labels import describe
 from gpuwatch.ingest.numbers import parse_numbers
@@ -32,7 +32,7 @@ def normalise(table: pl.DataFrame, origin: str, intake: Intake) -> Readings:
     long = "metric" in roles and "value" in roles
     if long:
         table = _known_metrics(table, roles["metric"][0])
-    labels = list(dict.fromkeys(column for role in names.LABELS for column in roles.get(role, ())))
+    labels = names.labels_in(table.columns)
     if roles.keys().isdisjoint({"index", "uuid", "address"}):
         raise UserError("no column says which GPU a row is about; add one named gpu, index or uuid")
     seed = crc32(repr((origin, labels)).encode())
@@ -41,7 +41,7 @@ def normalise(table: pl.DataFrame, origin: str, intake: Intake) -> Readings:
         table.select("source", *labels).filter(table["source"].is_first_distinct()), roles, origin
     )
 
-    keys = pl.DataFrame({"time": _times(table, roles, intake), "source": table["source"]})
+    keys = pl.DataFrame({"time": table_times(table, intake), "source": table["source"]})
     if long:
         values = parse_numbers(table.select(value=roles["value"][0]), intake)
         rows = keys.with_columns(values["value"], metric=table[roles["metric"][0]])
@@ -61,31 +61,15 @@ def normalise(table: pl.DataFrame, origin: str, intake: Intake) -> Readings:
 
 
 def _known_metrics(table: pl.DataFrame, column: str) -> pl.DataFrame:
-    """Bare names do not count here: `up` is about a scrape."""
+    """Prometheus's own `up` is about a scrape, not a GPU."""
     table = table.with_columns(pl.col(column).cast(pl.String))
     metrics = names.signals_in(table[column].unique().drop_nulls())
-    known = [metric for metric in metrics if metric.strip().lower() != "up"]
-    return table.filter(pl.col(column).is_in(known))
-
-
-def _times(table: pl.DataFrame, roles: dict[str, list[str]], intake: Intake) -> pl.Series:
-    if "time" not in roles:
-        raise UserError("no column gives the time; add one named timestamp")
-    column, *others = roles["time"]
-    cells = table[column]
-    if names.fold(column) == "time" and others and names.fold(others[-1]) == "date":
-        cells = table[others[-1]].cast(pl.String) + " " + cells.cast(pl.String)
-    times = parse_times(cells, "UTC" if "utc" in column.lower() else intake.zone, intake)
-    if cells.count() > 1 and not times.count():
-        raise UserError(
-            f"cannot read {str(cells.drop_nulls()[0])[:60]!r} as a time; "
-            "write times like 2026-01-31 14:05:00, or as Unix time"
-        )
-    return times
+    known = [metric for metric in metrics if metric != "up"]
+    return table.filter(pl.col(column).is_in([*known, names.OWNER]))
 
 
 def _signals(rows: pl.DataFrame, intake: Intake) -> pl.DataFrame:
-    """Rename and scale the signal columns, and keep the rows that still hold a reading."""
+    """Rename and scale the signal columns, and keep the rows that still say something."""
     meanings = names.signals_in(rows.columns)
     signals: dict[str, pl.Series] = {}
     for column, meaning in meanings.items():
@@ -97,10 +81,11 @@ def _signals(rows: pl.DataFrame, intake: Intake) -> pl.DataFrame:
         if values.count():
             earlier = signals.get(meaning.name)
             signals[meaning.name] = values if earlier is None else earlier.fill_null(values)
-    rows = rows.select("time", "source").with_columns(**signals)
+    table = rows.select("time", "source").with_columns(**signals)
     if any(not values.has_nulls() for values in signals.values()):
-        return rows
-    return rows.filter(pl.any_horizontal(False, pl.col(*signals, "^$").is_not_null()))
+        return table
+    said = [*signals.values(), *(column for column in rows if column.name == names.OWNER)]
+    return table.filter(pl.any_horizontal(False, *(pl.lit(values).is_not_null() for values in said)))
 
 
 def _check_unit(column: str, meaning: Name) -> None:

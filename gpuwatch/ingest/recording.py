@@ -1,50 +1,183 @@
-"""Files of any format, as one stream of telemetry in time order."""
+"""Files of any format, and a Prometheus's history, as one stream of telemetry in time order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
-from xopen import xopen
 
-from gpuwatch.ingest import names
-from gpuwatch.ingest.assembly import Assembler
-from gpuwatch.ingest.formats import delimited, smi
-from gpuwatch.ingest.formats.text import Text
+from gpuwatch.ingest import files
+from gpuwatch.ingest.assembly import Assembler, label, merge
+from gpuwatch.ingest.events import KernelLog
 from gpuwatch.ingest.identity import identify, roster
 from gpuwatch.ingest.intake import Intake
+from gpuwatch.ingest.labels import SOURCES
+from gpuwatch.ingest.nodes import EXTENTS, name_nodes
 from gpuwatch.ingest.readings import normalise
 from gpuwatch.ingest.spill import Spill
-from gpuwatch.model.telemetry import ALLOCATIONS, Telemetry
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.signals import SIGNALS
+from gpuwatch.model.telemetry import ALLOCATIONS, EVENTS, Telemetry
+from gpuwatch.model.time import DAY, MINUTE
+
+CHUNK_ROWS = 400_000
+ONE_JOB = "job"
+_UNDATED_BEFORE = 3650 * DAY
+
+
+def read(
+    paths: Sequence[Path],
+    *,
+    one_job: bool = False,
+    jobs: Path | None = None,
+    history: Iterable[pl.DataFrame] | None = None,
+    intake: Intake | None = None,
+    chunk_rows: int = CHUNK_ROWS,
+) -> "Recording":
+    """`jobs` is a file of sacct output, and `history` the tables from a Prometheus."""
+    intake = intake or Intake()
+    store = _Store(intake, chunk_rows)
+    for path in dict.fromkeys(paths):
+        with files.opened(path) as text:
+            found = files.contents(path, text, intake)
+            if isinstance(found, KernelLog):
+                store.logs.append(found)
+            else:
+                store.add(str(path), found)
+    if history is not None:
+        store.add("Prometheus", history)
+    recording = Recording(store, intake, chunk_rows)
+    if one_job:
+        recording.give_all_to(ONE_JOB)
+    elif jobs:
+        recording.add_slurm_jobs(jobs)
+    return recording
+
+
+class _Store:
+    """Everything that has been read. Only at the end can the sources be told apart."""
+
+    def __init__(self, intake: Intake, chunk_rows: int) -> None:
+        self._intake = intake
+        self.spill = Spill(chunk_rows)
+        self.sources = [SOURCES.to_frame()]
+        self.extents: list[tuple[str, int, int, str]] = []
+        self.signals: set[str] = set()
+        self.logs: list[KernelLog] = []
+        self.empty: list[str] = []
+
+    def add(self, origin: str, tables: Iterable[pl.DataFrame]) -> None:
+        sources, times, signals = SOURCES.to_frame(), list[int](), set[str]()
+        for table in tables:
+            readings = None if table.is_empty() else normalise(table, origin, self._intake)
+            if readings and len(readings.rows):
+                sources = pl.concat([sources, readings.sources.join(sources, on="source", how="anti")])
+                times += readings.rows.select(first=pl.min("time"), last=pl.max("time")).row(0)
+                signals |= SIGNALS.keys() & readings.rows.columns
+                self.spill.add(readings.rows)
+        if not signals:
+            self.empty.append(origin)
+            return
+        self.sources.append(sources)
+        self.extents.append((origin, min(times), max(times), " ".join(sorted(signals))))
+        self.signals |= signals
 
 
 class Recording:
-    def __init__(self, paths: Sequence[Path], one_job: bool) -> None:
-        self.intake, self.spill, self.one_job = Intake(), Spill(400_000), one_job
-        sources = []
-        for path in paths:
-            text = Text(xopen(path, "rt", encoding="utf-8-sig", threads=0))
-            header = delimited.find_header(text, names.is_telemetry)
-            tables = delimited.tables(text, header, names.wanted(header.columns), self.intake)
-            if smi.is_smi(header.columns):
-                tables = smi.number_gpus(map(smi.mark_lost, tables), self.intake)
-            for table in tables:
-                readings = normalise(table, str(path), self.intake)
-                sources.append(readings.sources)
-                self.spill.add(readings.rows)
-        self.sources = identify(
-            pl.concat(sources).unique("source").with_columns(pl.col("node").fill_null("localhost"))
-        )
+    """Iterating gives each chunk of telemetry, and the instant up to which it is complete."""
+
+    def __init__(self, store: _Store, intake: Intake, chunk_rows: int) -> None:
+        self._spill, self._intake, self._chunk_rows = store.spill, intake, chunk_rows
+        extents = pl.DataFrame(store.extents, EXTENTS, orient="row")
+        _check(store, extents, intake)
+        sources = pl.concat([*store.sources, *(log.sources for log in store.logs)])
+        self._sources = identify(name_nodes(sources, extents, intake))
+        self._gpus = roster(self._sources)
+        self._allocations = ALLOCATIONS.to_frame()
+        self._use_labels = True
+
+        first, last = extents.select(pl.min("first"), pl.max("last")).row(0)
+        events = [log.events(self._sources, last, intake) for log in store.logs]
+        self._events = pl.concat([EVENTS.to_frame(), *events]).unique().sort(EVENTS.names())
+        self._sampled = self._gpus.join(self._sources.join(extents, on="origin"), on="gpu", how="semi")
+        if last is None:
+            first = last = self._events["time"].max() or 0
+        elif len(untied := self._events.drop_nulls("gpu").join(self._sampled, on="gpu", how="anti")):
+            intake.remark(
+                f"The Xids of {', '.join(untied['gpu'].unique().sort()[:5])} match no GPU in the telemetry "
+                "by UUID or PCI address, so they stand alone."
+            )
+        if extents.is_empty():
+            intake.remark(
+                "With only a kernel log, Xids are all that was checked, and no GPU-hours are counted."
+            )
+        if store.logs and self._events.is_empty():
+            intake.remark("The kernel log holds no Xid.")
+        self.has_samples = not extents.is_empty()
+        self.start: int = first
+        self.end: int = last + 1
+        self.signals = store.signals | ({"xid"} if store.logs else set())
+
+    @property
+    def has_allocations(self) -> bool:
+        return bool(len(self._allocations) or self._sources["job"].count())
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and what was dropped."""
+        return self._intake.notes()
+
+    def give_all_to(self, job: str) -> None:
+        held = self._sampled.select("gpu", job=pl.lit(job), attempt=0, start=self.start, end=None)
+        self._allocations, self._use_labels = held.cast(ALLOCATIONS), False
+
+    def add_slurm_jobs(self, path: Path) -> None:
+        """A GPU that has owner labels keeps them, since they are exact."""
+        from gpuwatch.ingest.attribution import attribute  # ClusterShell is slow to import.
+        from gpuwatch.ingest.formats import sacct
+
+        def samples() -> Iterator[pl.DataFrame]:
+            return (merge(label(rows, self._sources)) for rows in self._spill.windows())
+
+        with files.opened(path) as text:
+            jobs = sacct.jobs(text, self._intake)
+        held = attribute(jobs, self._sampled, (self.start, self.end), samples, self._intake)
+        self._allocations = held.join(self._sources.drop_nulls("job"), on="gpu", how="anti")
 
     def __iter__(self) -> Iterator[tuple[Telemetry, int]]:
-        assembler, gpus = Assembler(), roster(self.sources)
-        for rows in self.spill.windows():
-            samples, allocations = assembler.assemble(rows, self.sources)
-            if self.one_job:
-                allocations = gpus.select("gpu", job=pl.lit("job"), attempt=0, start=0, end=None).cast(
-                    ALLOCATIONS
-                )
-            yield Telemetry(gpus, samples, allocations=allocations), rows["time"][-1] + 1
+        assembler, events = Assembler(), self._events
+        sources = self._sources.with_columns(pl.col("tells_owner") & self._use_labels)
+        since = None
+        for rows in self._windows():
+            telemetry, until = assembler.assemble(rows, sources, self._gpus), rows["time"][-1] + 1
+            due = len(events) if until == self.end else events["time"].search_sorted(until, "left")
+            held = self._allocations.filter(
+                pl.col("start") < until, (pl.col("end") >= (since or self.start)).fill_null(True)
+            )
+            allocations = pl.concat([telemetry.allocations, held])
+            yield replace(telemetry, events=events[:due], allocations=allocations), until
+            events, since = events[due:], until
+        if since is None:
+            yield Telemetry(self._gpus, events=events), self.end
+
+    def _windows(self) -> Iterator[pl.DataFrame]:
+        """The engine's memory goes by GPU-minutes as well as by rows, which matters at coarse steps."""
+        longest = max(self._chunk_rows // max(len(self._gpus), 1), 60) * MINUTE
+        for rows in self._spill.windows():
+            while len(rows):
+                cut = rows["time"].search_sorted(rows["time"][0] + longest, "left")
+                yield rows[:cut]
+                rows = rows[cut:]
 
 
-def read(paths: Sequence[Path], *, one_job: bool = False) -> Recording:
-    return Recording(paths, one_job)
+def _check(store: _Store, extents: pl.DataFrame, intake: Intake) -> None:
+    if store.empty:
+        nothing = f"no GPU readings were found in {', '.join(store.empty[:5])}"
+        if extents.is_empty() and not store.logs:
+            raise UserError(" ".join([f"{nothing}.", *intake.notes()]))
+        intake.remark(f"N{nothing[1:]}.")
+    undated = extents.filter(pl.col("first") < _UNDATED_BEFORE)
+    if 0 < len(undated) < len(extents):
+        raise UserError(
+            f"{undated['origin'][0]} has no dates, unlike the rest; say when it began with --start"
+        )

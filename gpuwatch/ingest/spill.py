@@ -1,39 +1,39 @@
 """An external sort by time, so that memory does not depend on an input's span or order."""
 
+import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile, gettempdir
 
 import polars as pl
 
 from gpuwatch.model.errors import UserError
 
-_STRIDE = 1024
+_PAGE = 8192
+_MARK = 1024
 
 
-@dataclass(frozen=True)
-class _Run:
-    """A file of rows sorted by time."""
+@dataclass(frozen=True, slots=True)
+class _Page:
+    """Rows in time order, and their place in the file."""
 
-    path: Path
-    marks: pl.Series
-    """The time of one row in every _STRIDE."""
+    first: int
     last: int
-
-    def between(self, start: int, end: int) -> pl.DataFrame:
-        first = max(self.marks.search_sorted(start, "left") - 1, 0)
-        strides = self.marks.search_sorted(end, "left") - first
-        rows = pl.scan_ipc(self.path, glob=False).slice(first * _STRIDE, strides * _STRIDE).collect()
-        return rows[rows["time"].search_sorted(start, "left") : rows["time"].search_sorted(end, "left")]
+    offset: int
+    size: int
 
 
 class Spill:
     def __init__(self, batch: int) -> None:
         self._batch = batch
-        self._folder = TemporaryDirectory(prefix="gpuwatch-", ignore_cleanup_errors=True)
-        self._runs: list[_Run] = []
+        # It has no name, so it goes when the process does, however that ends.
+        self._file = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._pages: list[_Page] = []
+        self._marks: list[pl.Series] = []
+        """The time of one row in every _MARK."""
         self._waiting: list[pl.DataFrame] = []
         self._waiting_rows = 0
 
@@ -46,31 +46,37 @@ class Spill:
     def windows(self) -> Iterator[pl.DataFrame]:
         """Every row, sorted, about a batch at a time. The rows of one instant stay together."""
         self._write()
-        if not self._runs:
+        if not self._pages:
             return
-        marks = pl.concat(run.marks for run in self._runs).sort()
-        starts = marks.gather_every(max(self._batch // _STRIDE, 1)).unique(maintain_order=True)
-        for start, end in pairwise([*starts, max(run.last for run in self._runs) + 1]):
-            parts = [
-                run.between(start, end) for run in self._runs if run.marks[0] < end and run.last >= start
-            ]
-            yield _sorted(parts)
+        every = max(self._batch // _MARK, 1)
+        cuts = pl.concat(self._marks).sort().gather_every(every, every - 1)
+        first, last = min(page.first for page in self._pages), max(page.last for page in self._pages)
+        for start, end in pairwise(sorted({first, *cuts, last + 1})):
+            pages = [page for page in self._pages if page.first < end and page.last >= start]
+            yield _sorted([self._read(page, start, end) for page in pages])
 
-    def close(self) -> None:
-        self._folder.cleanup()
+    def _read(self, page: _Page, start: int, end: int) -> pl.DataFrame:
+        rows = pl.read_ipc_stream(os.pread(self._file.fileno(), page.size, page.offset))
+        if start <= page.first and page.last < end:
+            return rows
+        # Unlike a slice, a filter lets go of the rest of the page.
+        return rows.filter(rows["time"].is_between(start, end, closed="left"))
 
     def _write(self) -> None:
         if not self._waiting_rows:
             return
-        rows, path = _sorted(self._waiting), Path(self._folder.name, f"{len(self._runs)}.arrow")
-        self._waiting, self._waiting_rows = [], 0
+        rows, self._waiting, self._waiting_rows = _sorted(self._waiting), [], 0
+        self._marks.append(rows["time"].gather_every(_MARK, _MARK - 1))
         try:
-            rows.write_ipc(path, compression="lz4", record_batch_size=16 * _STRIDE)
+            for page in rows.iter_slices(_PAGE):
+                offset = self._file.tell()
+                size = self._file.write(page.write_ipc_stream(None, compression="lz4").getbuffer())
+                self._pages.append(_Page(page["time"][0], page["time"][-1], offset, size))
+            self._file.flush()
         except OSError as error:
-            raise UserError(f"cannot sort the input in {path.parent}: {error}; set TMPDIR") from error
-        self._runs.append(_Run(path, rows["time"].gather_every(_STRIDE), rows["time"][-1]))
+            raise UserError(f"cannot sort it in {gettempdir()}: {error.strerror}; set TMPDIR") from error
 
 
 def _sorted(parts: list[pl.DataFrame]) -> pl.DataFrame:
     rows = pl.concat(parts, how="diagonal")
-    return rows if rows["time"].is_sorted() else rows.sort("time")
+    return rows.rechunk() if rows["time"].is_sorted() else rows.sort("time")

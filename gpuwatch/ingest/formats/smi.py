@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 
 from gpuwatch.ingest import names
-from gpuwatch.ingest.clock import parse_times
+from gpuwatch.ingest.clock import as_datetime, table_times
 from gpuwatch.ingest.intake import Intake
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.signals import SIGNALS
@@ -42,35 +42,46 @@ def mark_lost(table: pl.DataFrame) -> pl.DataFrame:
 
 def number_gpus(tables: Iterable[pl.DataFrame], intake: Intake) -> Iterator[pl.DataFrame]:
     """nvidia-smi prints its GPUs in order and then sleeps, so a row's place in its burst is its index."""
-    rest, count = pl.DataFrame(), 0
-    for table in tables:
-        roles = names.roles_in(table.columns)
-        if "time" not in roles or any(table[node].n_unique() > 1 for node in roles.get("node", ())):
-            raise UserError(_ADD_INDEX)
-        times = parse_times(table[roles["time"][0]], intake.zone, intake)
-        intake.drop("rows with no readable time", times.null_count())
-        table = table.drop(roles["time"]).with_columns(time=times).drop_nulls("time")
-        table = pl.concat([rest, table], how="diagonal")
+    rest, pause, count = pl.DataFrame(), 0.0, 0
+    for part in tables:
+        table = pl.concat([rest, _timed(part, intake)], how="diagonal")
         if table.is_empty():
             continue
-        gap = table["time"].diff()
-        # With up to 32 GPUs, the longest 3% of gaps are sleeps.
-        sleep = gap.quantile(0.97, "higher") or 0
-        burst = (gap > sleep / 2).fill_null(True).cum_sum()
-        sizes = burst.rle().struct.field("len")
-        count = count or sizes.mode().max()  # type: ignore[assignment]
-        if sleep <= 0 or (gap < 0).sum() > len(gap) / 100 or (sizes == count).sum() < 0.6 * len(sizes):
-            raise UserError(_ADD_INDEX)
-        intake.remark(f"No column names the GPU, so the timestamps were used to tell {count} apart.")
-
+        gap = table["time"].dt.epoch("ms").diff()
+        if not count:
+            pause, count = _rhythm(gap)
+            intake.remark(f"No column names the GPU, so the timestamps were used to tell {count} apart.")
         # A slow query splits a burst, so the rows between two whole bursts are counted through.
-        whole = pl.len().over(burst) == count
-        table = table.with_columns(stretch=pl.when(whole).then(burst).otherwise(0).rle_id())
+        opens = (gap > pause).fill_null(True) | (count == 1)
+        whole = pl.len().over(pl.col("opens").cum_sum()) == count
+        table = table.with_columns(opens=opens).with_columns(stretch=whole.rle_id())
         table = table.with_columns(index=pl.int_range(pl.len()).over("stretch") % count)
-        last = table["stretch"] == table["stretch"][-1]
-        rest = table.filter(last).drop("stretch", "index")
-        certain = table.filter(~last & (pl.len().over("stretch") % count == 0))
+        in_step = table.filter((pl.col("opens") | (pl.col("index") > 0)).all().over("stretch"))
+        last = pl.col("stretch") == table["stretch"][-1]
+        rest = in_step.filter(last).tail(count + in_step.filter(last).height % count)
+        certain = in_step.head(-len(rest) or len(in_step)).filter(pl.len().over("stretch") % count == 0)
         intake.drop("rows whose GPU is uncertain", len(table) - len(rest) - len(certain))
-        yield certain.drop("stretch")
+        yield certain
     if count:
-        yield rest.with_columns(index=pl.int_range(pl.len()) % count)
+        yield rest
+
+
+def _timed(table: pl.DataFrame, intake: Intake) -> pl.DataFrame:
+    roles = names.roles_in(table.columns)
+    if "time" not in roles or any(table[node].n_unique() > 1 for node in roles.get("node", ())):
+        raise UserError(_ADD_INDEX)
+    times = table_times(table, intake)
+    intake.drop("rows with no readable time", times.null_count())
+    return table.drop(roles["time"]).with_columns(time=as_datetime(times)).drop_nulls("time")
+
+
+def _rhythm(gap: pl.Series) -> tuple[float, int]:
+    """The least gap that ends a burst, and the rows in one."""
+    # With up to 32 GPUs, the longest 3% of gaps are sleeps.
+    pause = (gap.quantile(0.97, "higher") or 0) / 2
+    sizes = (gap > pause).fill_null(True).cum_sum().rle().struct.field("len")
+    count = sizes.mode().sort()[-1]
+    usual = (sizes == count).sum()
+    if pause <= 0 or (gap < 0).sum() > len(gap) / 100 or usual < max(0.6 * len(sizes), 3):
+        raise UserError(_ADD_INDEX)
+    return pause, count

@@ -1,6 +1,6 @@
 """A text file, plain or compressed, read once in blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 import polars as pl
@@ -15,22 +15,29 @@ _HEAD = 2**16
 class Text:
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
-        self.head = stream.read(_HEAD)
+        self.head = self._read(stream.read, _HEAD)
         """Enough of the start to tell the format by."""
 
     def pieces(self) -> Iterator[str]:
         """The whole text, cut anywhere."""
-        yield self.head + self._stream.read(BLOCK)
-        while piece := self._stream.read(BLOCK):
+        yield self.head + self._read(self._stream.read, BLOCK)
+        while piece := self._read(self._stream.read, BLOCK):
             yield piece
 
     def blocks(self) -> Iterator[str]:
         """The whole text, cut between lines."""
         for piece in self.pieces():
-            rest = self._stream.readline(MAX_LINE)
+            rest = self._read(self._stream.readline, MAX_LINE)
             if len(rest) == MAX_LINE:
                 raise UserError(f"a line is longer than {MAX_LINE:,} characters")
             yield piece + rest
+
+    @staticmethod
+    def _read(read: Callable[[int], str], size: int) -> str:
+        try:
+            return read(size).replace("\N{NO-BREAK SPACE}", " ")
+        except Exception as error:  # Each decompressor raises errors of its own.
+            raise UserError(f"it is damaged or cut short: {error}") from error
 
 
 def lines(block: str) -> pl.Series:

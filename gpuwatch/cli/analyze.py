@@ -1,0 +1,168 @@
+"""`gpuwatch analyze`: a report on recorded telemetry."""
+
+import json
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import polars as pl
+import typer
+from tzlocal import get_localzone_name
+
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.audit import run_audit
+from gpuwatch.cli import prometheus_options as server
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.ingest.recording import read
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.time import SECOND, parse_duration
+
+if TYPE_CHECKING:
+    from gpuwatch.ingest.prometheus import Prometheus
+
+_CLOCKS = "Clocks"
+
+
+def _option(help: str, metavar: str, panel: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=help, metavar=metavar, rich_help_panel=panel)
+    return option
+
+
+def command(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="FILE...",
+            help="CSV, Parquet, nvidia-smi, dmon or Prometheus output, and kernel logs; plain or compressed.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the report as a page.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the detectors' settings from here.")
+    ] = None,
+    one_job: Annotated[bool, typer.Option("--one-job", help="One job held every GPU throughout.")] = False,
+    jobs: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Output of: sacct -aXDP -S START -o JobID,Start,End,NodeList,AllocTRES"
+        ),
+    ] = None,
+    prometheus: server.Url = None,
+    last: Annotated[
+        str | None, _option("How much history to read, if not 1d.", "DURATION", server.PANEL)
+    ] = None,
+    until: Annotated[
+        str | None, _option("Where that history ends, if not now.", "TIME", server.PANEL)
+    ] = None,
+    match: server.Match = None,
+    token_file: server.TokenFile = None,
+    user: server.User = None,
+    tenant: server.Tenant = None,
+    timezone: Annotated[
+        str | None, _option("The zone of times that name none, if not this machine's.", "ZONE", _CLOCKS)
+    ] = None,
+    interval: Annotated[
+        str | None, _option("Time between readings, in a file with no times.", "DURATION", _CLOCKS)
+    ] = None,
+    start: Annotated[str | None, _option("When a file with no dates began.", "TIME", _CLOCKS)] = None,
+    booted: Annotated[
+        str | None, _option("Boot time, for a kernel log with no dates.", "TIME", _CLOCKS)
+    ] = None,
+) -> None:
+    """Report on recorded telemetry, from files or a Prometheus. Exits 0 whatever it finds."""
+    source = server.connect(prometheus, match, token_file, user, tenant)
+    if not (files or source):
+        raise UserError("name the files to analyze, or give --prometheus URL")
+    if (last or until) and not source:
+        raise UserError("--last and --until need --prometheus URL")
+    if one_job and jobs:
+        raise UserError("give --one-job or --jobs, not both")
+    if html and html.resolve() in {path.resolve() for path in (*(files or ()), jobs, config) if path}:
+        raise UserError(f"--html would overwrite the input {html}")
+    if html and not html.parent.is_dir():
+        raise UserError(f"cannot write {html}: there is no folder {html.parent}")
+    detectors, zone = _detectors(config), _zone(timezone)
+    intake = Intake(
+        zone.key,
+        start=_instant("--start", start, zone),
+        booted=_instant("--booted", booted, zone),
+        interval=_duration("--interval", interval) if interval else None,
+    )
+    end = _instant("--until", until, zone) or int(time.time() * SECOND)
+    history = _history(source, end - _duration("--last", last or "1d"), end, intake) if source else None
+    recording = read(files or (), one_job=one_job, jobs=jobs, history=history, intake=intake)
+    audit = run_audit(recording, detectors, charts=html is not None)
+
+    # Each kind of output has libraries that the others should not wait for.
+    if as_json:
+        print(json.dumps(audit.to_json(), indent=2))
+    else:
+        from gpuwatch.report.terminal import print_audit
+
+        print_audit(audit)
+    if html:
+        from gpuwatch.report.html import render
+
+        page = render(audit)
+        try:
+            html.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"cannot write {html}: {error.strerror}") from error
+
+
+def _detectors(config: Path | None) -> Detectors:
+    if config is None:
+        return Detectors()
+    from gpuwatch.config import load
+
+    return load(config).detectors
+
+
+def _history(source: "Prometheus", start: int, end: int, intake: Intake) -> Iterator[pl.DataFrame]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from gpuwatch.ingest.history import pages
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading Prometheus", total=end - start)
+        for covered, tables in pages(source, start, end, intake):
+            yield from tables
+            progress.advance(task, covered)
+
+
+def _zone(name: str | None) -> ZoneInfo:
+    try:
+        return ZoneInfo(name or get_localzone_name() or "UTC")
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        which = repr(name) if name else "of this machine"
+        raise UserError(
+            f"the time zone {which} is unknown; give one like --timezone Europe/Berlin"
+        ) from error
+
+
+def _duration(option: str, text: str) -> int:
+    try:
+        duration = parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{option}: {error}") from error
+    if duration <= 0:
+        raise UserError(f"{option} has to be longer than {text}")
+    return duration
+
+
+def _instant(option: str, text: str | None, zone: ZoneInfo) -> int | None:
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError as error:
+        raise UserError(f"{option}: {text!r} is not a time; write it like 2026-01-31T14:05:00") from error
+    return int(moment.replace(tzinfo=moment.tzinfo or zone).timestamp() * SECOND)

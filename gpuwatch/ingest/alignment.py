@@ -1,0 +1,75 @@
+"""Signals of one GPU that were read at different instants, as whole rows.
+
+Two files, or two metrics on their own intervals, give rows that each lack the other's signals.
+To the engine, a signal that comes and goes is a dying GPU.
+"""
+
+import polars as pl
+
+from gpuwatch.model.time import SECOND
+
+_HOLD_STEPS = 1.5
+# A reading that comes this little later was taken for the same row.
+_AHEAD_STEPS, _AHEAD_AT_MOST = 0.25, 5 * SECOND
+
+_TIME = pl.col("time")
+
+
+class Aligner:
+    """Takes samples in time order. GPUs whose rows are already whole pass through."""
+
+    def __init__(self) -> None:
+        self._tail = pl.DataFrame()
+
+    def align(self, samples: pl.DataFrame) -> pl.DataFrame:
+        rows = pl.concat([samples.clear(), self._tail, samples], how="diagonal")
+        signals = [name for name in rows.columns[2:] if rows[name].count()]
+        patchy = [name for name in signals if rows[name].has_nulls()]
+        if not patchy or samples.is_empty():
+            self._tail = pl.DataFrame()
+            return samples
+        verdicts = rows.group_by("gpu").agg(mixed=pl.any_horizontal(map(_interleaved, patchy)))
+        mixed = pl.col("gpu").is_in(verdicts.filter("mixed")["gpu"].implode())
+        rows = rows.filter(mixed)
+        last_two = [
+            pl.col(name).is_not_null() & (pl.col(name).cum_count(reverse=True) <= 2) for name in signals
+        ]
+        self._tail = rows.filter(pl.any_horizontal(last_two).over("gpu"))
+        if rows.is_empty():
+            return samples
+        aligned = rows.with_columns(
+            *(_held(name).over("gpu") for name in patchy), keep=_on_grid(signals).over("gpu")
+        )
+        aligned = aligned.filter("keep", samples["time"][0] <= _TIME).drop("keep")
+        return pl.concat([samples.filter(~mixed), aligned], how="diagonal").sort("time")
+
+
+def _read_at(name: str) -> pl.Expr:
+    return pl.when(pl.col(name).is_not_null()).then(_TIME)
+
+
+def _step(name: str) -> pl.Expr:
+    return _read_at(name).drop_nulls().diff().median()
+
+
+def _interleaved(name: str) -> pl.Expr:
+    """Most of its readings are followed by a row without it. A signal that has died does that once."""
+    present = pl.col(name).is_not_null()
+    return (present & ~present.shift(-1)).sum() > (present.sum() / 2).clip(1)
+
+
+def _held(name: str) -> pl.Expr:
+    value, at, step = pl.col(name), _read_at(name), _step(name)
+    soon = at.backward_fill() - _TIME <= (step * _AHEAD_STEPS).clip(None, _AHEAD_AT_MOST)
+    recent = _TIME - at.forward_fill() <= step * _HOLD_STEPS
+    near = pl.when(soon).then(value.backward_fill()).when(recent).then(value.forward_fill())
+    return pl.when(_interleaved(name)).then(near).otherwise(value).alias(name)
+
+
+def _on_grid(signals: list[str]) -> pl.Expr:
+    """The rows of the first signal that is read about as often as any, and all rows while it is absent."""
+    finest = pl.min_horizontal(map(_step, signals))
+    lead = pl.lit(None, pl.Int64)
+    for name in reversed(signals):
+        lead = pl.when(_step(name) <= finest * 1.2).then(_read_at(name)).otherwise(lead)
+    return lead.is_not_null() | (_TIME - lead.forward_fill() > finest * _HOLD_STEPS).fill_null(True)

@@ -1,0 +1,72 @@
+"""Opens a file, and tells its format from what is in it."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import polars as pl
+from xopen import xopen
+
+from gpuwatch.ingest import names
+from gpuwatch.ingest.clock import count_rounds
+from gpuwatch.ingest.events import KernelLog
+from gpuwatch.ingest.formats import delimited, dmon, exposition, kernel, matrix, parquet, smi
+from gpuwatch.ingest.formats.text import Text
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.model.errors import UserError
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Text]:
+    """Whatever is wrong with the file comes out as a UserError that names it."""
+    try:
+        with (
+            path.open("rb") as raw,
+            xopen(raw, "rt", encoding="utf-8-sig", errors="replace", threads=0) as stream,
+        ):
+            yield Text(stream)
+    except (UserError, OSError, csv.Error, pl.exceptions.PolarsError) as error:
+        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+        raise UserError(f"{path}: {reason}") from error
+
+
+def contents(path: Path, text: Text, intake: Intake) -> Iterator[pl.DataFrame] | KernelLog:
+    """The file's tables of telemetry, or its kernel log."""
+    modified = path.stat().st_mtime_ns // 1_000_000
+    start = text.head.lstrip()
+    if not start:
+        raise UserError("it is empty")
+    if start.startswith("PAR1"):
+        return parquet.tables(path)
+    if "\0" in start[:8]:
+        raise UserError("it is neither UTF-8 text nor Parquet")
+    if start.startswith("{") and '"MESSAGE"' not in start:
+        return map(matrix.without_overlap, matrix.tables((piece.encode() for piece in text.pieces()), intake))
+    if columns := dmon.find_header(text):
+        return dmon.tables(text, columns, intake)
+    if exposition.is_exposition(text):
+        return exposition.tables(text, modified, intake)
+    if header := delimited.find_header(text, names.is_telemetry):
+        return _csv(text, header, intake)
+    if kernel.is_log(text):
+        return KernelLog(kernel.records(text), str(path), modified)
+    raise UserError(
+        "it is not a kernel log, and has no header that names GPU signals, such as utilization.gpu or "
+        f"DCGM_FI_DEV_GPU_UTIL; it begins {start.splitlines()[0][:80]!r}"
+    )
+
+
+def _csv(text: Text, header: delimited.Header, intake: Intake) -> Iterator[pl.DataFrame]:
+    roles = names.roles_in(header.columns)
+    if not smi.is_smi(header.columns):
+        tables = delimited.tables(text, header, names.wanted(header.columns), intake)
+    else:
+        # A message about a lost GPU lands in the first column, whatever that is.
+        columns = list(dict.fromkeys([header.columns[0], *names.wanted(header.columns)]))
+        tables = map(smi.mark_lost, delimited.tables(text, header, columns, intake))
+        if roles.keys().isdisjoint({"index", "uuid", "address"}):
+            return smi.number_gpus(tables, intake)
+    if "time" not in roles and intake.interval:
+        return count_rounds(tables, intake.interval, intake)
+    return tables

@@ -1,0 +1,89 @@
+"""Kernel logs: dmesg, the journal, syslog and /dev/kmsg. Only the NVIDIA driver's lines are kept."""
+
+import re
+
+import polars as pl
+
+from gpuwatch.ingest.formats.text import Text, lines
+from gpuwatch.model.kernel_log import parse_xid, pci_address
+
+# `stamp` is the line's time as it was written. A record with a `uuid` only says which GPU is at an address.
+RECORDS = pl.Schema(
+    {
+        "node": pl.String,
+        "stamp": pl.String,
+        "address": pl.String,
+        "uuid": pl.String,
+        "xid": pl.Int32,
+        "switch": pl.Boolean,
+        "fatal": pl.Boolean,
+        "text": pl.String,
+    }
+)
+
+_SIGN = re.compile(
+    r'NVRM|SXid|"MESSAGE"| kernel: |^-- (No entries|Boot|Logs begin|Journal begins)|^\d+,\d+,\d+,[^;\n]*;'
+    r"|^(<\d+>|\w+ *:\w+ *: )?(\[ *\d+\.\d+\]|\[\w{3} \w{3} [ \d]\d [\d:]+ \d{4}\]|[\d-]+T[\d:]+,\d+[+-])",
+    re.MULTILINE,
+)
+_MESSAGE = r"^(?<lead>.*?)(?<text>(?:NVRM|nvidia-nvswitch\d*: SXid|SXid).*)"
+_LEAD = (
+    r"^\s*(?:(?<shell>[a-zA-Z][\w.-]*): )?(?:<\d+>|\w+ *:\w+ *: )?"  # pdsh's node, then the log level
+    r"(?:\d+,\d+,(?<microseconds>\d+),[^;]*;|(?<stamp>.*?))\s*"
+    r"(?:(?<host>\S+) (?<tag>\S+): .*)?$"
+)
+_GPU_AT = re.compile(r"NVRM: GPU at (?:PCI:)?([0-9a-fA-F]{4,8}(?::[0-9a-fA-F]{2}){2})(?:\.\d)?: (GPU-[\w-]+)")
+_MAX_TEXT = 500
+
+
+def is_log(text: Text) -> bool:
+    return bool(_SIGN.search(text.head))
+
+
+def records(text: Text) -> pl.DataFrame:
+    found = []
+    for block in text.blocks():
+        line = lines(block)
+        line = line.filter(line.str.contains_any(["NVRM", "SXid"]))
+        entries = _journal_entries(line) if text.head.lstrip().startswith("{") else _entries(line)
+        found.append(_parse(entries))
+    return pl.concat(found)
+
+
+def _journal_entries(line: pl.Series) -> pl.DataFrame:
+    def field(name: str) -> pl.Series:
+        return line.str.json_path_match(f"$.{name}")
+
+    columns = {"node": "_HOSTNAME", "stamp": "__REALTIME_TIMESTAMP", "text": "MESSAGE"}
+    entries = pl.DataFrame({column: field(name) for column, name in columns.items()})
+    return entries.filter(field("_TRANSPORT").fill_null("kernel") == "kernel").drop_nulls("text")
+
+
+def _entries(line: pl.Series) -> pl.DataFrame:
+    parts = line.str.extract_groups(_MESSAGE).struct.unnest().drop_nulls("text")
+    parts = parts.with_columns(pl.col("lead").str.extract_groups(_LEAD)).unnest("lead")
+    seconds = (pl.col("microseconds").cast(pl.Float64) / 1e6).round(3).cast(pl.String)
+    # Any user can write to the system log, under their program's name.
+    return parts.filter(pl.col("tag").fill_null("kernel") == "kernel").select(
+        node=pl.coalesce("host", pl.when(pl.col("shell") != "kernel").then("shell")),
+        stamp=pl.coalesce(seconds, pl.col("stamp").str.strip_chars("[] ")),
+        text="text",
+    )
+
+
+def _parse(entries: pl.DataFrame) -> pl.DataFrame:
+    text = pl.col("text")
+    # One form of the message about a lost GPU runs over three lines.
+    joined = pl.concat_str(text, text.shift(-1), text.shift(-2), separator=" ", ignore_nulls=True)
+    whole = pl.when(text.str.contains(r"^NVRM: The NVIDIA GPU \S+\s*$")).then(joined).otherwise(text)
+    entries = entries.with_columns(whole.str.strip_chars().str.slice(0, _MAX_TEXT).alias("text"))
+    rows: list[tuple[object, ...]] = []
+    for node, stamp, message in entries.iter_rows():
+        if xid := parse_xid(message):
+            rows.append((node, stamp, xid.address, None, xid.code, xid.switch, xid.fatal, message))
+        elif match := _GPU_AT.match(message):
+            rows.append((node, stamp, pci_address(match[1]), match[2], None, False, None, message))
+    # A storm repeats one Xid thousands of times a second.
+    second = pl.col("stamp").str.replace(r"[.,]\d+", "")
+    key = pl.struct(second, pl.exclude("stamp", "text"))
+    return pl.DataFrame(rows, RECORDS, orient="row").filter(key.is_first_distinct())

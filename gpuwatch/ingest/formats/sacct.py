@@ -1,0 +1,104 @@
+"""Slurm's accounting records, from `sacct --parsable2`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import polars as pl
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+from gpuwatch.ingest.clock import parse_times
+from gpuwatch.ingest.formats import delimited
+from gpuwatch.ingest.formats.text import Text
+from gpuwatch.ingest.intake import Intake
+from gpuwatch.model.errors import UserError
+
+COMMAND = "sacct -aXDP -S START -o JobID,Start,End,NodeList,AllocTRES"
+MAX_NODES = 100_000
+
+_COLUMNS = {
+    "job": ("jobid", "jobidraw"),
+    "start": ("start",),
+    "end": ("end",),
+    "nodes": ("nodelist",),
+    "tres": ("alloctres", "allocgres"),
+}
+_NO_TIME = ["unknown", "none", ""]
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmJob:
+    id: str
+    attempt: int
+    start: int
+    end: int | None
+    nodes: tuple[str, ...]
+    gpus: int
+    """On all its nodes together."""
+
+
+def jobs(text: Text, intake: Intake) -> list[SlurmJob]:
+    """The jobs that ran with GPUs."""
+    header = delimited.find_header(text, lambda columns: len(_find(columns)) == len(_COLUMNS))
+    if header is None:
+        raise UserError(f"this is not the output of {COMMAND}")
+    found = _find(header.columns)
+    tables = delimited.tables(text, header, list(found.values()), intake)
+    table = pl.concat(
+        part.select(**{name: pl.col(column).str.strip_chars() for name, column in found.items()})
+        .with_columns(gpus=_gpu_count(pl.col("tres").str.to_lowercase()))
+        .filter(
+            pl.col("gpus") > 0,
+            ~pl.col("job").str.contains(".", literal=True),
+            ~pl.col("start").str.to_lowercase().is_in(_NO_TIME),
+        )
+        for part in tables
+    )
+    running = table["end"].str.to_lowercase().is_in(_NO_TIME).fill_null(True)
+    # Read together, one column's dates can settle the other's order of day and month.
+    times = parse_times(pl.concat([table["start"], table["end"].set(running, None)]), intake)
+    table = table.with_columns(start=times[: len(table)], end=times[len(table) :])
+    timed = table.filter(pl.col("start").is_not_null(), pl.col("end").is_not_null() | running).drop_nulls(
+        "nodes"
+    )
+    intake.drop("sacct rows with no readable time or nodes", len(table) - len(timed))
+    timed = timed.sort("start", "job", "end").unique(["job", "start"], keep="last", maintain_order=True)
+    nodes = {names: _expand(names) for names in timed["nodes"].unique()}
+    rows = timed.select(
+        "job", pl.int_range(pl.len()).over("job").alias("attempt"), "start", "end", "nodes", "gpus"
+    )
+    return [
+        SlurmJob(job, attempt, start, end, nodes[on], gpus)
+        for job, attempt, start, end, on, gpus in rows.rows()
+    ]
+
+
+def _find(columns: Iterable[str]) -> dict[str, str]:
+    folded = {column.lower().replace(" ", "").replace("_", ""): column for column in columns}
+    return {
+        role: folded[name] for role, names in _COLUMNS.items() for name in reversed(names) if name in folded
+    }
+
+
+def _gpu_count(tres: pl.Expr) -> pl.Expr:
+    """The total, or else the sum over types: Slurm lists both when it tracks both."""
+    total = tres.str.extract(r"(?:^|,)(?:gres/)?gpu[=:](\d{1,9})(?:,|$)").cast(pl.Int64)
+    typed = tres.str.extract_all(r"gpu:[^,=:]+[=:]\d{1,9}").list.eval(
+        pl.element().str.extract(r"(\d+)$").cast(pl.Int64)
+    )
+    return total.fill_null(typed.list.sum())
+
+
+def _expand(nodelist: str) -> tuple[str, ...]:
+    if "[" not in nodelist:
+        return tuple(nodelist.split(","))
+    ranges = re.findall(r"(\d{1,18})-(\d{1,18})[,\]]", nodelist)
+    try:
+        if sum(abs(int(end) - int(start)) for start, end in ranges) > MAX_NODES:
+            raise NodeSetException
+        nodes = NodeSet(nodelist, resolver=RESOLVER_NOGROUP)
+        if len(nodes) > MAX_NODES:
+            raise NodeSetException
+        return tuple(nodes)
+    except NodeSetException as error:
+        raise UserError(f"{nodelist[:80]!r} is not a list of at most {MAX_NODES:,} nodes") from error

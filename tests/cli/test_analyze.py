@@ -1,0 +1,94 @@
+"""`gpuwatch analyze`, from files to a report."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from gpuwatch.cli.main import build
+from gpuwatch.model.errors import UserError
+from tests.support.recordings import T0, write
+
+XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, name=python, GPU has fallen off the bus."
+# Two empty GPUs, for an hour.
+EMPTY = "time,Hostname,gpu,pci_bus_id,utilization,power,memory_used\n" + "".join(
+    f"{T0 + 60 * minute},n1,{gpu},0000:{0x3A + gpu:x}:00.0,0,{60 + minute % 3},0\n"
+    for minute in range(61)
+    for gpu in range(2)
+)
+FILES = {
+    "empty.csv": EMPTY,
+    "dmesg": f"[Sat Jan 31 01:30:00 2026] {XID}\n",
+    "sacct": "JobID|Start|End|NodeList|AllocTRES\n77|2026-01-31T00:00:00|Unknown|n1|gres/gpu=2\n",
+    "config.yaml": "detectors: {idle: {after: 2h}}",
+}
+
+
+@pytest.fixture
+def analyze(tmp_path, monkeypatch):
+    write(tmp_path, FILES)
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments: str) -> dict:
+        command = ["analyze", "--json", "--timezone", "UTC", *arguments.split()]
+        return json.loads(CliRunner().invoke(build(("analyze",)), command, catch_exceptions=False).stdout)
+
+    return run
+
+
+def test_empty_gpus_are_idle_only_if_a_job_holds_them(analyze):
+    free = analyze("empty.csv")
+    assert (free["findings"], free["gpu_hours"]["unallocated"]) == ([], 2)
+    assert "idle or just free" in " ".join(free["notes"])
+    for option, job in [("--one-job", "job"), ("--jobs sacct", "77")]:
+        held = analyze(f"empty.csv {option}")
+        assert [(finding["kind"], finding["job"]) for finding in held["findings"]] == [("idle", job)]
+        assert held["gpu_hours"]["idle"] == 2
+
+
+def test_the_config_sets_the_detectors(analyze):
+    assert analyze("empty.csv --one-job --config config.yaml")["findings"] == []
+
+
+@pytest.mark.parametrize(("files", "index"), [("dmesg", None), ("dmesg empty.csv", 1)])
+def test_a_kernel_log_gives_its_fault(analyze, files, index):
+    (fault,) = analyze(f"{files} --timezone Europe/Berlin")["findings"]
+    assert (fault["cause"], fault["detected_at"]) == ("off_bus", "2026-01-31T00:30:00Z")
+    assert [gpu["index"] for gpu in fault["gpus"]] == [index]
+
+
+def test_html_is_written_beside_the_report(analyze, tmp_path):
+    (finding,) = analyze("empty.csv --one-job --html report.html")["findings"]
+    assert finding["cause"] in (tmp_path / "report.html").read_text().replace(" ", "_")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "name the files"),
+        ("absent.csv", "absent.csv: No such file"),
+        (".", "Is a directory"),
+        ("empty.csv --html empty.csv", "would overwrite"),
+        ("empty.csv --html nowhere/report.html", "no folder"),
+        ("empty.csv --one-job --jobs sacct", "not both"),
+        ("empty.csv --last 1h", "need --prometheus"),
+        ("empty.csv --interval 5", "--interval: '5' is not a duration"),
+        ("empty.csv --start noon", "--start: 'noon' is not a time"),
+        ("empty.csv --timezone Mars/Olympus", "time zone 'Mars/Olympus'"),
+        ("--prometheus ftp://127.0.0.1", "needs a URL"),
+    ],
+)
+def test_mistakes_are_named(analyze, arguments, message):
+    with pytest.raises(UserError, match=message):
+        analyze(arguments)
+
+
+def test_a_small_file_through_a_pipe_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "gpuwatch", "analyze", "/dev/stdin", "--one-job"]
+    done = subprocess.run(command, input=EMPTY, capture_output=True, text=True, check=True)
+    assert "idle" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "polars" in imported
+    assert imported.isdisjoint({"aiohttp", "sklearn", "jinja2", "ClusterShell"})

@@ -1,0 +1,161 @@
+"""Labelled series: dcgm-exporter's dialects, owners and MIG, in Prometheus's text and JSON."""
+
+import json
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuwatch.ingest.formats import exposition
+from gpuwatch.model.errors import UserError
+from tests.support.recordings import MS0, T0, load, series
+
+UTIL, RATIO, USED = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_GPU_UTIL_RATIO", "DCGM_FI_DEV_FB_USED"
+
+
+@pytest.mark.parametrize(
+    ("labels", "values"),
+    [
+        ({"Hostname": "n1", "UUID": "GPU-a"}, {UTIL: 57, USED: 2048, "DCGM_FI_DEV_SM_CLOCK": 1410}),
+        ({"hostname": "n1", "UUID": "GPU-a"}, {RATIO: 57, USED: 2048, "DCGM_FI_DEV_SM_CLOCK": 1410}),
+        (
+            {"hostname": "n1", "UUID": "GPU-a"},
+            {RATIO: 0.57, USED + "_BYTES": 2**31, "DCGM_FI_DEV_SM_CLOCK_HERTZ": 1.41e9},
+        ),
+        (
+            {"instance": "n1:9400", "uuid": "GPU-a"},
+            {"dcgm_gpu_utilization": 57, "dcgm_fb_used": 2048, "dcgm_sm_clock": 1410},
+        ),
+    ],
+)
+def test_dialects(tmp_path, labels, values):
+    page = "".join(series(metric, value, 0, **labels) for metric, value in values.items())
+    whole = load(tmp_path, "# HELP up x\nup 1\n" + series("up", 0, 0) + page)
+    assert whole.gpus.rows() == [("GPU-a", "n1", 0, "GPU-a", None)]
+    assert whole.samples.rows(named=True) == [
+        {"time": MS0, "gpu": "GPU-a", "utilization": 57, "sm_clock": 1410, "memory_used": 2048}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "percent"), [((USED, 5), 1), ((RATIO, 80), 1), ((USED + "_BYTES", 5), 100), ((RATIO, 0.8), 100)]
+)
+def test_a_ratio_of_one_is_read_in_its_source_s_dialect(tmp_path, other, percent):
+    assert load(tmp_path, series(RATIO, 1, 0) + series(*other, 30)).column("utilization")[0] == percent
+
+
+@pytest.mark.parametrize(
+    ("labels", "job"),
+    [
+        ({"job": "dcgm"}, None),
+        ({"hpc_job": "42"}, "42"),
+        ({"pod": "train-0", "namespace": "ml"}, "ml/train-0"),
+        ({"pod_name": "train-0", "pod_namespace": "ml"}, "ml/train-0"),
+        (
+            {"pod": "mon-x", "namespace": "ops", "exported_pod": "train-0", "exported_namespace": "ml"},
+            "ml/train-0",
+        ),
+        ({"pod": "nvidia-dcgm-exporter-x7", "namespace": "gpu-operator"}, None),
+        ({"pod": "mon-x", "container": "exporter"}, None),
+        ({"owner": "team-a"}, None),
+    ],
+)
+def test_owner_labels(tmp_path, labels, job):
+    allocations = load(tmp_path, series(UTIL, 5, 0, **labels)).allocations
+    assert allocations == ([("localhost/0", job, 0, None)] if job else [])
+
+
+def test_a_pod_that_exports_others_owns_nothing(tmp_path):
+    page = series(UTIL, 5, 0, pod="mon", exported_pod="train") + series(UTIL, 0, 30, pod="mon")
+    assert load(tmp_path, page).allocations == [("localhost/0", "train", 0, 30)]
+
+
+def test_our_exporter_s_owner_series(tmp_path):
+    page = series(UTIL, 5, 0) + series("gpuwatch_gpu_owner_since_seconds", T0, 0, owner=42, attempt=1)
+    whole = load(tmp_path, page + series("gpuwatch_gpu_up", 0, 30))
+    assert whole.samples.select("utilization", "up").rows() == [(5, None), (None, 0)]
+    assert whole.allocations == [("localhost/0", "42", 0, 30)]
+
+
+def test_copies_for_each_job_are_one_sample(tmp_path):
+    copies = [(0, "a"), (30, "a"), (30, "b"), (60, "b"), (90, "a")]
+    whole = load(tmp_path, "".join(series(USED, 100, second, hpc_job=job) for second, job in copies))
+    assert whole.column("memory_used") == [100] * 4
+    assert [held[1:] for held in whole.allocations] == [("a", 0, 60), ("b", 30, 90), ("a", 90, None)]
+
+
+def test_mig_instances_fold_into_their_gpu(tmp_path):
+    page = series(UTIL, 80, 0, gpu=1, UUID="GPU-b")
+    for instance, job, used, active in [(1, "a", 1000, 0.8), (1, "b", 1000, 0.8), (2, "c", 500, 0.2)]:
+        values = {
+            USED: used,
+            "DCGM_FI_PROF_GR_ENGINE_ACTIVE": active,
+            "DCGM_FI_DEV_POWER_USAGE": 200,
+            UTIL: 0,
+        }
+        page += "".join(
+            series(*pair, 0, UUID="GPU-a", GPU_I_ID=instance, hpc_job=job) for pair in values.items()
+        )
+    whole = load(tmp_path, page)
+    assert whole.samples.select("mig", "utilization", "memory_used", "engine_active", "power").rows() == [
+        (1, None, 1500, 0.5, 200),
+        (0, 80, None, None, None),
+    ]
+    assert [held[:2] for held in whole.allocations] == [("GPU-a", "a"), ("GPU-a", "b"), ("GPU-a", "c")]
+
+
+def test_scrapes_without_timestamps_need_an_interval(tmp_path):
+    scrapes = "".join(f"# HELP {UTIL} Use.\n" + series(UTIL, value) for value in (1, 2))
+    with pytest.raises(UserError, match="--interval"):
+        load(tmp_path, scrapes)
+    assert load(tmp_path, scrapes, interval=15_000, start=MS0).column("time") == [MS0, MS0 + 15_000]
+    single = load(tmp_path, series(UTIL, 1))
+    assert single.column("time") == [(tmp_path / "input").stat().st_mtime_ns // 10**6]
+
+
+@given(st.text(st.sampled_from('a ,={}"\\\n#é'), min_size=1, max_size=12))
+@settings(max_examples=80)
+def test_any_label_value_stays_one_value(value):
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    table = exposition.parse(
+        pl.DataFrame({"line": [series(UTIL, 5, 0, note=escaped, pod=escaped, UUID="u")]})
+    )
+    assert table.select("gpu", "pod", "UUID", "value", "stamp").rows() == [("0", value, "u", "5", str(MS0))]
+
+
+def answer(metric: str, points: list[tuple[float, object]], **labels: str) -> str:
+    values = [[T0 + second, str(value)] for second, value in points]
+    result = [{"metric": {"__name__": metric, "gpu": "0", "Hostname": "n1", **labels}, "values": values}]
+    return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": result}})
+
+
+def test_query_results_one_after_another(tmp_path):
+    whole = load(
+        tmp_path, answer(UTIL, [(0.5, 9), (30.5, "NaN")]) + "\n" + answer(USED, [(0.5, 1), (30.5, 2)])
+    )
+    assert whole.samples.rows() == [(MS0 + 500, "n1/0", 9, 1), (MS0 + 30_500, "n1/0", None, 2)]
+
+
+def test_query_range_s_repeats_do_not_make_a_shared_gpu(tmp_path):
+    """Without a staleness marker, the last job's series goes on for five minutes, unchanged."""
+    first = [(0, 90), *((second, 95) for second in range(30, 331, 30))]
+    second = [(second, 10 + second // 30) for second in range(60, 601, 30)]
+    whole = load(tmp_path, answer(UTIL, first, hpc_job="a") + answer(UTIL, second, hpc_job="b"))
+    assert [held[1:] for held in whole.allocations] == [("a", 0, 60), ("b", 60, None)]
+    assert whole.column("utilization")[:4] == [90, 95, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (answer(UTIL, [(0, 1)])[:-9], "JSON is broken"),
+        ('{"data": {"result": [3]}}', "not in the form"),
+        ('{"a":' * 100_000, "JSON"),
+        (answer(UTIL, [(0, 1)]).replace("__name__", "name"), r"no metric name \(1\)"),
+    ],
+    ids=["cut short", "other form", "deep", "nameless"],
+)
+def test_bad_json(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, content)
