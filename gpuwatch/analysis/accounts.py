@@ -48,7 +48,10 @@ def split(minutes: pl.LazyFrame) -> pl.LazyFrame:
     # The rank that the others wait for is as stalled as they are. A lone GPU has no one to wait for.
     waited_for = pl.min_horizontal(running - working - spinning, across_job(spinning.median()))
     waits = pl.when(pl.col("ranks") > 1).then(spinning).otherwise(0)
-    stalled = (waits + pl.max_horizontal("paused", waited_for)).cast(pl.Int64).clip(0, running)
+    # A moment's lull is a pause only if the whole job shares it.
+    shared_pause = across_job(pl.when("member").then("paused").min())
+    paused = pl.when("quiet").then("paused").otherwise(pl.min_horizontal("paused", shared_pause))
+    stalled = (waits + pl.max_horizontal(paused, waited_for)).cast(pl.Int64).clip(0, running)
     return minutes.with_columns(
         faulted=pl.col("down") + let_down,
         starting=pl.when("job_down").then(0).otherwise("starting"),

@@ -6,14 +6,16 @@ reads 0% at most instants.
 
 import polars as pl
 
-from gpuwatch.analysis.counters import rate
+from gpuwatch.analysis.counters import growth, rate
 from gpuwatch.analysis.timeline import GPU, TENURE, Timeline
 from gpuwatch.model.time import MINUTE, SECOND
 
 WORKING_PERCENT = 10  # a rank that copies out a checkpoint reads up to 8%
 PINNED_PERCENT = 98
-SHORTEST_PAUSE = 15 * SECOND
+_SHORTEST_PAUSE = 15 * SECOND
 _LONGEST_START = 15 * MINUTE
+_LONG_LULL = 5 * MINUTE
+_COLLECTION_LAG = 35 * SECOND  # dcgm-exporter reads every 30 s, whenever it is scraped
 _MOST_WATTS_SPINNING = 350
 _POWER_SCALE = 10_000  # above any GPU's watts
 
@@ -49,7 +51,7 @@ def _worked_between_samples() -> pl.Expr:
         pl.col("instant_load") > 0,
         pl.col("engine_active") > 0.005,
         pl.col("dram_active") > 0.01,
-        rate("energy") / 1000 > 1.2 * pl.max_horizontal(power, before) + 10,
+        growth("energy") > (1.1 * pl.max_horizontal(power, before) + 3) * (pl.col("gap") + _COLLECTION_LAG),
         same_memory & (power > before + 60),
     ).fill_null(False)
 
@@ -90,18 +92,25 @@ def _add_spin(timeline: Timeline) -> None:
     timeline.add(
         spins=(pinned & pl.col("no_traffic") & near_rest).fill_null(False),
         low_power=(
-            pinned & ~sees_traffic & ~pl.col("traffic") & (power < 0.5 * pl.col("peak_power"))
+            pinned
+            & ~sees_traffic
+            & ~pl.col("traffic")
+            & (
+                (power < 0.5 * pl.col("peak_power"))
+                | (power < pl.min_horizontal(0.7 * pl.col("peak_power"), 1.35 * pl.col("resting_power")))
+                & pl.col("resting_power").is_not_null()
+            )
         ).fill_null(False),
     )
 
-    # With power as the only witness it must also be flat: light kernels draw as little, but unevenly.
+    # With power as the only witness, count how flat it is: light kernels draw as little, but unevenly.
     # It is still settling over the first two samples.
     timeline.add(settling=pl.col("low_power") & TENURE.previous(pl.col("low_power")))
     pair = pl.col("settling") & TENURE.previous(pl.col("settling"))
     flat = (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.02 * power)
     timeline.accumulate(TENURE.total, low_pairs=pair.cast(pl.Int64), flat_pairs=(pair & flat).cast(pl.Int64))
-    mostly_flat = pl.col("flat_pairs") + 4 >= 0.7 * (pl.col("low_pairs") + 4)
-    spins = pl.col("spins") | (pl.col("low_power") & mostly_flat)
+
+    spins = pl.col("spins") | pl.col("low_power")
 
     # The exporter's counter sees pauses between samples, but takes arithmetic with no traffic for one.
     computes = (pinned & pl.col("no_traffic") & ~spins) | (pl.col("sm_active") > 0.9).fill_null(False)
@@ -119,14 +128,28 @@ def _add_pauses(timeline: Timeline) -> None:
         active_at=pl.when(active).then(time),
         spun_at=pl.when(spin > 0).then(time),
         stopped_at=pl.when(restarts | working | TENURE.previous(working)).then(time),
+        working_from=pl.when(working & ~TENURE.previous(working).fill_null(False)).then(time),
         quiet_at=pl.when(restarts | active | TENURE.previous(active)).then(time),
     )
     begun = pl.col("begun_at").is_not_null()
     stopped_at = TENURE.previous(pl.col("stopped_at"))
     ends_pause = working & ~restarts & TENURE.previous(begun & ~working)
+    # Zeros among short bursts are how point samples see a light job. After steady work they are a pause.
+    shortest = pl.max_horizontal(_SHORTEST_PAUSE, 1.5 * pl.col("step"))
+    timeline.add(
+        was_steady=pl.col("stopped_at") - pl.col("working_from")
+        >= pl.max_horizontal(2 * _SHORTEST_PAUSE, 4 * pl.col("step"))
+    )
+    just_stopped = pl.col("was_steady") & (time - pl.col("stopped_at") < _LONG_LULL)
+    long_enough = (time - pl.col("stopped_at") + pl.col("step") >= _SHORTEST_PAUSE) & (
+        pl.col("step") <= MINUTE
+    )
+    lasting = ~active & (time - pl.col("quiet_at") >= pl.max_horizontal(_LONG_LULL, 2 * pl.col("step")))
     timeline.add(
         begun=begun,
-        paused=begun & ~active & (time - pl.col("quiet_at") >= SHORTEST_PAUSE),
+        paused=begun & ~working & (spin == 0) & ((just_stopped & long_enough) | lasting).fill_null(False),
+        ended_full_stop=ends_pause & TENURE.previous(pl.col("was_steady")) & (time - stopped_at >= shortest),
+        burst=active & (~TENURE.previous(active) | (pl.col("load") < 50)),
         ended_pause=pl.when(ends_pause).then(time - stopped_at),
         ended_spin=ends_pause & (TENURE.previous(pl.col("spun_at")) >= stopped_at).fill_null(False),
     )
@@ -136,4 +159,7 @@ def _add_pauses(timeline: Timeline) -> None:
         longest_spin=pl.when("ended_spin").then("ended_pause"),
     )
     since_last = pl.when(~restarts).then("observed")
-    timeline.accumulate(TENURE.total, spun_for=(spin * since_last).cast(pl.Int64))
+    timeline.accumulate(
+        TENURE.total, spun_for=(spin * since_last).cast(pl.Int64), worked_for=working * since_last
+    )
+    timeline.accumulate(TENURE.latest, spun_before=pl.when(working).then("spun_for"))

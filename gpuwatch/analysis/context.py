@@ -10,6 +10,7 @@ LONG_MINUTES = 15
 
 _STRETCH = Runs(pl.col("stretch_starts"))
 _SMOOTHED = ("utilization", "copy_utilization", "power", "temperature", "busy_clock")
+_FLAT_SHARE = 0.75  # of successive power readings, while spinning
 _PRECISION = 100
 
 
@@ -38,9 +39,21 @@ def lower_median(value: pl.Expr) -> pl.Expr:
     return across_job(value.quantile(0.5, "lower"))
 
 
+def discount_light_kernels(minutes: pl.DataFrame) -> pl.DataFrame:
+    """Where power is all there is to go on, low but uneven power on every rank alike is work."""
+    if not minutes["low_pairs"].sum():
+        return minutes
+    uneven = across_job(pl.col("flat_pairs").sum() < _FLAT_SHARE * pl.col("low_pairs").sum())
+    alike = across_job(2 * pl.col("spinning").filter("holding").min() > pl.col("spinning").max()).fill_null(
+        True
+    )
+    light = pl.when(uneven & alike).then("spinning").otherwise(0)
+    return minutes.with_columns(working=pl.col("working") + light, spinning=pl.col("spinning") - light)
+
+
 def add_context(minutes: pl.LazyFrame) -> pl.LazyFrame:
     """Add `job_*` for the whole job, `recent_*` for the last five minutes, and `member`."""
-    seen = pl.col("seen")
+    seen, spun = pl.col("seen"), pl.when("job_begun").then("spinning")
     return (
         minutes.with_columns(
             stretch_starts=changes("id", "tenure") | (pl.col("time").diff() > MINUTE),
@@ -59,11 +72,12 @@ def add_context(minutes: pl.LazyFrame) -> pl.LazyFrame:
         .with_columns(
             *(window_mean(pl.col(name), RECENT_MINUTES).alias(f"recent_{name}") for name in _SMOOTHED),
             long_utilization=window_mean(pl.col("utilization"), LONG_MINUTES),
-            recent_spin=window_mean(pl.col("spinning") / seen, RECENT_MINUTES),
+            pausing=(window_sum(spun, RECENT_MINUTES) > MINUTE / 2)
+            | (window_sum(spun, LONG_MINUTES) > 3 * MINUTE),
             judged=pl.col("occupied") & ~pl.col("job_down"),
         )
         .with_columns(
             ranks=across_job(pl.col("member").sum()),
-            job_recent_spin=upper_median(pl.col("recent_spin")).fill_null(0),
+            job_pausing=across_job(2 * pl.col("pausing").sum() >= pl.col("member").sum()),
         )
     )

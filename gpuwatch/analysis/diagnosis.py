@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from gpuwatch.analysis.accounts import CLAIMS, split
-from gpuwatch.analysis.context import across_job, add_context
+from gpuwatch.analysis.context import across_job, add_context, discount_light_kernels
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.detectors.base import MinuteDetector, Symptom, found
 from gpuwatch.analysis.spells import moments
@@ -13,6 +13,7 @@ from gpuwatch.model.time import MINUTE
 
 _BEARABLE_SILENCE = 5 * MINUTE
 _CLEARING_STEPS = 3
+_WHOLE_SAMPLE = 1000  # a sample can count in part
 
 time = pl.col("time")
 
@@ -26,7 +27,7 @@ class Diagnosis:
 
 def diagnose(minutes: pl.DataFrame, opened: int, detectors: Detectors) -> Diagnosis:
     """Judge the minutes from `opened` on; those before are there to fill the windows."""
-    frame = split(add_context(minutes.lazy()))
+    frame = split(add_context(discount_light_kernels(minutes).lazy()))
     symptoms: dict[str, tuple[MinuteDetector, Symptom]] = {}
     for name, detector in detectors:
         if not isinstance(detector, MinuteDetector):
@@ -98,7 +99,8 @@ def _moments(costs: pl.LazyFrame, name: str, detector: MinuteDetector, symptom: 
         expires=pl.col("end") + detector.tolerance + _BEARABLE_SILENCE,
         lost=pl.col("lost") if detector.kind != "fault" else 0,
         after=pl.col(f"{name}_after"),
-        min_samples=detector.min_samples,
+        samples=_WHOLE_SAMPLE * (pl.col("samples") if symptom.samples is None else symptom.samples),
+        min_samples=_WHOLE_SAMPLE * detector.min_samples,
         tolerance=detector.tolerance,
         clear_after=pl.max_horizontal(detector.clear_after, _CLEARING_STEPS * step)
         if detector.clear_after

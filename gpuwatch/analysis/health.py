@@ -86,16 +86,25 @@ def add_health(timeline: Timeline) -> None:
 def _add_links(timeline: Timeline) -> None:
     # An idle link narrows to save power, so only its width under load counts.
     timeline.add(lanes=pl.when("working").then("pcie_width"))
-    timeline.accumulate(GPU.peak, most_lanes=pl.col("lanes"), most_ports=pl.col("network_ports_active"))
+    timeline.accumulate(
+        GPU.peak,
+        most_lanes=pl.col("lanes"),
+        top_clock=pl.col("sm_clock"),
+        most_ports=pl.col("network_ports_active"),
+    )
     timeline.add(
         narrowed=(pl.col("lanes") < pl.col("most_lanes")).fill_null(False),
         nvlink_errors=pl.sum_horizontal(
             growth(name) for name in ("nvlink_replays", "nvlink_recoveries", "nvlink_crc_errors")
         ),
     )
-    # The job's pace while its links were sound is what a slow link is measured against.
+    # The GPU's pace while its clock and links were sound is what a slowdown is measured against.
     troubled = pl.any_horizontal(
-        "narrowed", pl.col("nvlink_errors") > 0, growth("pcie_replays") > 0, growth("network_errors") > 0
+        "narrowed",
+        pl.col("sm_clock") < 0.85 * pl.col("top_clock"),
+        pl.col("nvlink_errors") > 0,
+        growth("pcie_replays") > 0,
+        growth("network_errors") > 0,
     )
     pace = pl.when(pl.col("working") & ~troubled.fill_null(False)).then("copy_utilization")
     timeline.accumulate(

@@ -10,7 +10,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gpuwatch.analysis.activity import SHORTEST_PAUSE
 from gpuwatch.analysis.counters import growth
 from gpuwatch.analysis.health import HARDWARE_THERMAL, POWER_BRAKE, POWER_CAP, SOFTWARE_THERMAL, clock_reason
 from gpuwatch.analysis.runs import changes
@@ -45,6 +44,8 @@ _LAST = (
     "longest_pause",
     "longest_spin",
     "spun_for",
+    "spun_before",
+    "worked_for",
     "low_pairs",
     "flat_pairs",
     "lanes",
@@ -82,12 +83,12 @@ def _shares() -> dict[str, pl.Expr]:
 
 def _counts() -> dict[str, pl.Expr]:
     """What happened at a sample's own instant."""
-    long_enough = pl.col("ended_pause") >= pl.max_horizontal(SHORTEST_PAUSE, 1.5 * pl.col("step"))
-    silent_pause = long_enough & ~pl.col("ended_spin")
+
     return {
         "samples": pl.col("informative"),
-        "silent_pauses": silent_pause,
-        "silent_pause_time": pl.when(silent_pause).then("ended_pause"),
+        "active_samples": pl.col("active"),
+        "bursts": pl.col("burst"),
+        "full_stops": pl.col("ended_full_stop"),
         "nvlink_errors": pl.col("nvlink_errors"),
         **{name: growth(name) for name in ("pcie_replays", "network_errors", "ecc_corrected")},
     }

@@ -40,9 +40,10 @@ def add_tenure(timeline: Timeline) -> None:
         pl.col(name).ne_missing(GPU.previous(pl.col(name))) for name in ("job", "attempt", "shared")
     )
     # Without a label, memory is what shows that one process has ended and another begun.
+    loading = GPU.previous(pl.col("last_used")).is_null() & (memory > 1.2 * GPU.previous(memory))
     new_process = pl.col("job").is_null() & (
         (pl.col("occupied") != GPU.previous(pl.col("occupied")))
-        | (pl.col("holding") & (memory < GPU.previous(memory) / 2)).fill_null(False)
+        | (pl.col("holding") & ((memory < GPU.previous(memory) / 2) | loading)).fill_null(False)
     )
     timeline.start_tenures(new_owner | new_process)
     timeline.accumulate(

@@ -80,6 +80,8 @@ class Symptom:
     sign: pl.Expr | str = ""
     after: pl.Expr | None = None
     """In place of the setting. Where it is null, the spell builds up but cannot be confirmed."""
+    samples: pl.Expr | None = None
+    """What counts towards `min_samples`; by default every sample."""
     onset: pl.Expr | None = None
     """When the trouble began, if that is known better than to the minute."""
 

@@ -1,3 +1,5 @@
+import math
+
 import polars as pl
 
 from gpuwatch.analysis.context import across_job
@@ -8,7 +10,7 @@ from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE, SECOND
 
 WRITING = 1  # MB a second: a checkpoint, not a log
-_FLAT_SHARE = 0.8  # of successive readings, where power is the only sign of spinning
+_COINCIDENCE = 0.001
 _TRANSFERRING = 100  # MB a second
 _CORES_PER_WAITING_RANK = 2.5  # NCCL's own threads spin on one or two
 
@@ -41,19 +43,22 @@ class Hang(MinuteDetector):
             & (pl.col("job_working") == 0)
             & (pl.col("job_spinning") > 0)
             & ~across_job((pl.col("written_mb_per_s") > WRITING).any())
-            & (across_job(pl.col("flat_pairs").sum()) >= _FLAT_SHARE * across_job(pl.col("low_pairs").sum()))
             # One unlabelled GPU has nothing to wait for that we know of.
             & ((pl.col("ranks") > 1) | (~pl.col("inferred") & pl.col("begun")))
         )
         stopped = pl.col("member") & ~spins
         longest_pause = across_job(pl.col("longest_spin").max())
+        # Samples of a job that often pauses can fall in one pause after another by chance.
+        step, spun = pl.col("step"), pl.col("spun_before").fill_null(0)
+        pause_share = across_job(((spun + step / 2) / (spun + pl.col("worked_for") + step)).max())
+        beyond_chance = step * math.log(_COINCIDENCE) / pause_share.log()
         computing = pl.col("cpu_cores") > _CORES_PER_WAITING_RANK * pl.min_horizontal("ranks", "node_size")
         busy_host = across_job((computing | (pl.col("network_mb_per_s") > _TRANSFERRING)).any())
         return Symptom(
             cause=first_of(rank_stopped=stuck & stopped, unknown=stuck & spins & ~across_job(stopped.any())),
             after=pl.max_horizontal(
                 self.after,
-                (1.5 * longest_pause).clip(upper_bound=self.longest_wait),
+                pl.max_horizontal(1.5 * longest_pause, beyond_chance).clip(upper_bound=self.longest_wait),
                 pl.when(busy_host).then(self.busy_host_after),
             ),
             onset=across_job(pl.col("stopped_at").max()),

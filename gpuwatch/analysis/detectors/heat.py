@@ -17,6 +17,7 @@ class Heat(MinuteDetector):
 
     kind = Kind.FAULT
     gathers_by = "node"
+    min_samples = 2
 
     after: Duration = 8 * MINUTE
     clear_after: Duration = 30 * MINUTE

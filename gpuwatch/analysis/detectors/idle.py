@@ -20,6 +20,7 @@ class Idle(MinuteDetector):
 
     kind = Kind.IDLE
     state = State.IDLE
+    min_samples = 4
 
     after: Duration = 30 * MINUTE
     clear_after: Duration = 0

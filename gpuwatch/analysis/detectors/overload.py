@@ -39,7 +39,7 @@ class Overload(MinuteDetector):
             & (utilization >= _PINNED_PERCENT)
             & (utilization >= self.ratio * peers)
             & (peers > 0)
-            & (pl.col("job_recent_spin") < 0.2)
+            & ~pl.col("job_pausing")
             & ~across_job(found("straggler").any())
         )
         gathers = (pl.col("spanning_processes") > 0).fill_null(True) & (

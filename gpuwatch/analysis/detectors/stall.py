@@ -7,6 +7,7 @@ from gpuwatch.model.finding import Kind, Severity
 from gpuwatch.model.settings import Duration, Share
 from gpuwatch.model.time import HOUR, MINUTE
 
+_LONGEST_SILENCE = 10 * MINUTE
 _WORTH_NOTING = 0.03
 _FULL_SPEED_PERCENT = 70
 _STARVED_PERCENT = 30
@@ -31,44 +32,43 @@ class Stall(MinuteDetector):
         def recent(amount: pl.Expr) -> pl.Expr:
             return window_sum(amount, LONG_MINUTES)
 
-        at_full_speed = pl.col("long_utilization") * recent(pl.col("running")) / recent(pl.col("working"))
-        recurs = (
-            (recent(pl.col("silent_pauses")) >= 2)
-            & (at_full_speed >= _FULL_SPEED_PERCENT)
-            & (pl.col("long_utilization") >= _STARVED_PERCENT)
-        )
-        overdue = found("hang") & (pl.col("end") - pl.col("stopped_at") >= pl.col("hang_after"))
         member, window = pl.col("member"), LONG_MINUTES * MINUTE
+        stopped_for = pl.col("end") - pl.col("stopped_at")
+        hung = found("hang") & (stopped_for >= pl.col("hang_after"))
+        at_full_speed = pl.col("long_utilization") * recent(pl.col("running")) / recent(pl.col("working"))
+        fed = (at_full_speed >= _FULL_SPEED_PERCENT) & (pl.col("long_utilization") >= _STARVED_PERCENT)
         own = {
             "spin_share": recent(pl.when("job_begun").then("spinning")) / window,
-            "silent_share": pl.when(recurs).then(recent(pl.col("silent_pause_time")) / window).otherwise(0),
-            "was_hung": recent(overdue) > 0,
+            "quiet_share": pl.when(fed).then(recent(pl.col("paused")) / window).otherwise(0),
+            "full_stops": recent(pl.col("full_stops")),
+            "gave_out": recent(hung | (pl.col("end") - pl.col("job_active_at") > _LONGEST_SILENCE)) > 0,
             "wrote": recent((pl.col("written_mb_per_s") > WRITING) & (pl.col("stalled") > 0)) > 0,
         }
         job = {
             "spin_share": upper_median(pl.when(member & (pl.col("ranks") > 1)).then("spin_share")).fill_null(
                 0
             ),
-            "silent_share": across_job(pl.when(member).then("silent_share").min()),
+            "quiet_share": across_job(pl.when(member).then("quiet_share").min()),
             "peer_spun_for": upper_median(pl.when(member).then("spun_for")),
+            "gave_out": across_job(pl.col("gave_out").any()),
         }
         return [own, job]
 
     def symptom(self) -> Symptom:
-        member, spin_share, silent_share = pl.col("member"), pl.col("spin_share"), pl.col("silent_share")
-        share = pl.max_horizontal(spin_share, silent_share).clip(upper_bound=1)
+        member, spin_share, quiet_share = pl.col("member"), pl.col("spin_share"), pl.col("quiet_share")
+        share = pl.max_horizontal(spin_share, quiet_share)
         stalls = (
-            pl.col("judged")
-            & member
-            & ~pl.col("shared")
-            & (share >= _WORTH_NOTING)
-            & ~across_job(pl.col("was_hung").any())
+            pl.col("judged") & member & ~pl.col("shared") & (share >= _WORTH_NOTING) & ~pl.col("gave_out")
         )
         waited_for = member & (pl.col("spun_for") < pl.col("peer_spun_for") / 2)
-        rank_pause = (spin_share >= silent_share) & across_job(waited_for.any())
+        rank_pause = (spin_share >= quiet_share) & across_job(waited_for.any())
         # One or two samples, minutes apart, cannot tell a short pause from a long one.
-        sampled_enough = (share * LONG_MINUTES * MINUTE >= 3 * pl.col("step")) | (silent_share > spin_share)
-        level = severity((share > self.warn_above) & sampled_enough, Severity.WARNING, Severity.INFO)
+        sampled_enough = share * LONG_MINUTES * MINUTE >= 3 * pl.col("step")
+        habitual = (spin_share >= quiet_share) | (across_job(pl.when(member).then("full_stops").min()) >= 2)
+        level = severity(
+            (share > self.warn_above) & sampled_enough & habitual, Severity.WARNING, Severity.INFO
+        )
+        wrote = across_job(pl.col("wrote").any()).cast(pl.Float64)
         return Symptom(
             cause=first_of(rank_pause=stalls & rank_pause & waited_for, unknown=stalls & ~rank_pause),
             useful=pl.col("productive"),
@@ -79,9 +79,7 @@ class Stall(MinuteDetector):
             evidence={
                 "percent_of_15_minutes": 100 * share,
                 "job_gpus": pl.col("ranks"),
-                "writes_in_pauses": pl.when(pl.col("written_mb_per_s").is_not_null()).then(
-                    across_job(pl.col("wrote").any()).cast(pl.Float64)
-                ),
+                "writes_in_pauses": pl.when(pl.col("written_mb_per_s").is_not_null()).then(wrote),
             },
         )
 

@@ -7,44 +7,47 @@ from gpuwatch.model.settings import Duration, Share
 from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE
 
-_STILL_GOING = 5 * MINUTE
+_STILL_GOING = 30 * MINUTE
 _CPU_BOUND_CORES = 0.8
 
 
 class Starved(MinuteDetector):
     """All the GPUs that a job uses keep working, but for only a small part of the time.
 
-    A job that has stopped altogether is on its way to idle. A server with few requests and a job that
+    Only bursts count towards it: a job that has stopped altogether is on its way to idle. A server with few requests and a job that
     offloads to the CPU look the same as a slow data loader, and waste as much.
     """
 
     kind = Kind.STARVED
     state = State.STARVED
-    min_samples = 6
+    min_samples = 5
     tolerance = 3 * MINUTE
 
     after: Duration = 15 * MINUTE
     clear_after: Duration = 15 * MINUTE
     below: Share = 0.25
-    """The job's mean utilisation over 15 minutes."""
+    """The job's mean utilisation."""
 
     def symptom(self) -> Symptom:
         in_use = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
-        utilization = pl.when(in_use).then("long_utilization")
-        mean = across_job(utilization.mean())
+        recent, long = (pl.when(in_use).then(name) for name in ("recent_utilization", "long_utilization"))
+        # The short window sees it begin, and the long one rides out a lucky run of samples.
+        mean = pl.min_horizontal(across_job(recent.mean()), across_job(long.mean()))
+        busiest = pl.min_horizontal(across_job(recent.max()), across_job(long.max()))
         starved = (
             pl.col("judged")
             & in_use
             & ~pl.col("shared")
             & (mean < 100 * self.below)
-            & (across_job(utilization.max()) < 200 * self.below)
-            & (pl.col("end") - pl.col("job_active_at") < _STILL_GOING + pl.col("step"))
+            & (busiest < 200 * self.below)
+            & (pl.col("end") - pl.col("job_active_at") < _STILL_GOING)
             & ~across_job(found("hang", "straggler", "overload").any())
         )
         return Symptom(
             cause=first_of(input=starved),
+            samples=across_job(pl.col("bursts").max()),
             useful=pl.col("seen") * pl.col("utilization") / 100,
-            evidence={"utilization_percent": mean, "job_cpu_cores": pl.col("cpu_cores")},
+            evidence={"utilization_percent": pl.col("utilization"), "job_cpu_cores": pl.col("cpu_cores")},
         )
 
     def explain(self, facts: Facts) -> Words:

@@ -6,7 +6,6 @@ from gpuwatch.analysis.context import (
     lower_median,
     upper_median,
     window_mean,
-    window_sum,
 )
 from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found, severity
 from gpuwatch.model.finding import Kind, Severity
@@ -14,7 +13,7 @@ from gpuwatch.model.settings import Duration, Share
 from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE
 
-_SPINNING_PEERS_PERCENT = 96
+_BUSY_PERCENT = 80
 _WAITING_RATIO = 0.75
 _HOT_CELSIUS = 75
 _HOTTER_CELSIUS = 12
@@ -51,11 +50,10 @@ class Straggler(MinuteDetector):
         def mostly(duration: str) -> pl.Expr:
             return (window_mean(pl.col(duration) / pl.col("seen"), RECENT_MINUTES) > 0.5).fill_null(False)
 
-        errors = pl.sum_horizontal("nvlink_errors", "pcie_replays", "network_errors")
         peers = {
             "mostly_capped": mostly("capped"),
             "mostly_heat_limited": mostly("heat_limited"),
-            "link_troubled": (window_sum(errors > 0, RECENT_MINUTES) >= 3) | mostly("narrowed"),
+            "link_troubled": pl.col("strain") == "link",
             "busy_high": upper_median(busy),
             "busy_low": lower_median(busy),
             "peer_clock": upper_median(clock),
@@ -80,21 +78,19 @@ class Straggler(MinuteDetector):
             1 - pl.min_horizontal(busy, busy_low) / pl.max_horizontal(busy, busy_high)
         )
         # A job that pauses makes its paused rank look short of input.
-        in_step = same_work & (pl.col("job_recent_spin") < 0.1) & (pl.min_horizontal(busy, busy_low) >= 5)
+        in_step = same_work & ~pl.col("job_pausing") & (pl.min_horizontal(busy, busy_low) >= 5)
         return {
             "hot": hot,
             "low_clock": (deficit >= least_deficit)
-            & (busy >= pl.max_horizontal(50, busy_high - 5))
+            & (busy >= pl.max_horizontal(50, busy_high - 15))
             & ~capped_alike,
+            # Where half the GPUs are the busier, only heat says that they are the slow half.
             "peers_wait": in_step
-            & (busy >= 90)
-            & (busy_low <= _WAITING_RATIO * busy)
-            & ((busy_high < _SPINNING_PEERS_PERCENT) | hot),
-            "lacks_input": in_step
-            & (busy_high >= _SPINNING_PEERS_PERCENT)
-            & (busy <= _WAITING_RATIO * busy_high),
-            "lost_pace": pl.when(pl.col("sound_samples") >= 5)
-            .then(1 - peer_traffic * pl.col("sound_samples") / pl.col("sound_pace"))
+            & (busy >= _BUSY_PERCENT)
+            & (pl.when(hot).then(busy_low).otherwise(busy_high) <= _WAITING_RATIO * busy),
+            "lacks_input": in_step & (busy_high >= _BUSY_PERCENT) & (busy <= _WAITING_RATIO * busy_high),
+            "lost_pace": pl.when(pl.col("sound_samples") >= 3)
+            .then(1 - traffic * pl.col("sound_samples") / pl.col("sound_pace"))
             .fill_nan(None),
         }
 
@@ -104,19 +100,19 @@ class Straggler(MinuteDetector):
         )
         judged = pl.col("judged") & (pl.col("ranks") > 1) & (pl.col("job_working") > 0)
         bad_link = pl.col("link_troubled") | (pl.col("lanes") < pl.col("peer_lanes"))
-        slowed_by_link = (
-            pl.col("link_troubled") & (pl.col("lost_pace") >= 0.15) & (pl.col("job_recent_spin") < 0.1)
-        )
+        slowed_by_link = pl.col("link_troubled") & (pl.col("lost_pace") >= 0.15) & ~pl.col("job_pausing")
         cause = first_of(
             thermal=judged & (low_clock | peers_wait) & pl.col("hot"),
             clock=judged & low_clock,
             link=judged & (slowed_by_link | (bad_link & (peers_wait | lacks_input))),
-            input=judged & lacks_input & ~across_job(low_clock.any()),
+            input=judged & lacks_input & ~across_job((low_clock | peers_wait).any()),
             unknown=judged & peers_wait,
         )
+        # Peers that fall idle show the slowdown. Peers that spin hide it, and then the clock bounds it.
+        peers_idle = 1 - busy_low / busy
         slowdown = pl.coalesce(
-            pl.when(low_clock & (busy_low >= _SPINNING_PEERS_PERCENT)).then(deficit),
-            pl.when(low_clock | peers_wait).then(1 - busy_low / busy),
+            pl.when((low_clock | peers_wait) & (peers_idle >= 0.1)).then(peers_idle),
+            pl.when(low_clock).then(pl.max_horizontal(peers_idle, pl.min_horizontal(deficit, "lost_pace"))),
             pl.when(lacks_input).then(1 - busy / busy_high),
             "lost_pace",
         ).clip(0, 1)

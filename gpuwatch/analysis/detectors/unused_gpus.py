@@ -40,9 +40,12 @@ class UnusedGpus(MinuteDetector):
         )
         between_phases = pl.col("begun") & pl.col("holding").fill_null(True)
         after = pl.when(between_phases).then(3 * self.after).otherwise(self.after)
+        # Among peers that work in bursts, zeros may be chance: count how often one like them was seen at work.
+        chances = across_job(pl.col("active_samples").sum() / pl.col("begun").sum())
         return Symptom(
             cause=first_of(unused_gpus=left_out),
             after=pl.when(job_quiet_for < _JOB_AT_WORK + step).then(after),
+            samples=pl.when("holding").then(chances / 2.5).otherwise(chances),
             evidence={
                 "job_gpus": across_job(pl.len()),
                 "memory_used_mib": pl.col("memory_used"),
