@@ -27,7 +27,7 @@ _TITLES = {
 }
 # The signals that tell each story, best first. The usual ones stand in for any that the recording lacks.
 _USUAL = ("utilization", "power", "memory_used", "temperature")
-_STORIES = {
+_STORIES: dict[str, tuple[str, ...]] = {
     Kind.HANG: ("utilization", "power", "copy_utilization"),
     Kind.STALL: ("utilization", "power", "copy_utilization"),
     "thermal": ("temperature", "sm_clock", "utilization"),

@@ -105,7 +105,7 @@ class Fleet:
         return pl.DataFrame({"time": self.start + times[arrived], "gpu": keys, **columns}, nan_to_null=True)
 
     def _readings(self, times: Times, last: int) -> Readings:
-        sensors = Sensors(self.model, Noise(self.seed), times)
+        sensors = Sensors(self.model, Noise(self.seed), times, self.per_node)
         for job in self.jobs:
             sensors.add(list(job.gpus), job.activity(last))
         readings = {name: sensors.read(name) for name in self.signals}

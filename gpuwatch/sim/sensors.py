@@ -34,9 +34,10 @@ _IDLE, _POWER_CAP = 0x1, 0x4
 class Sensors:
     """The readings of every GPU at `times`, an array of instants by GPUs."""
 
-    def __init__(self, model: Model, noise: Noise, times: Times) -> None:
+    def __init__(self, model: Model, noise: Noise, times: Times, per_node: int) -> None:
         self._model, self._noise, self._times = model, noise, times
         self._gpus = np.arange(times.shape[1])
+        self._nodes = self._gpus // per_node
         self._jobs: list[tuple[Sequence[int], Activity, Times]] = []
 
     def add(self, gpus: Sequence[int], activity: Activity) -> None:
@@ -68,8 +69,8 @@ class Sensors:
             "spanning_processes": lambda: self._level("spanning"),
             "busy_seconds": lambda: self._total(lambda job: job["busy"] + job["spin"]),
             "spinning_seconds": lambda: self._total(lambda job: job["spin"] * (job["copy"] == 0)),
-            "job_cpu_seconds": lambda: self._total(lambda job: _on_all(job["busy"] + job["spin"])),
-            "job_written_bytes": lambda: self._total(lambda job: _on_all(job["written"])),
+            "job_cpu_seconds": lambda: self._total_by_node(lambda job: job["busy"] + job["spin"]),
+            "job_written_bytes": lambda: self._total_by_node(lambda job: job["written"]),
         }
         return np.full(self._times.shape, readers.get(signal, lambda: 0)(), np.float64)
 
@@ -101,6 +102,15 @@ class Sensors:
         total = np.zeros(self._times.shape)
         for gpus, activity, _ in self._jobs:
             total[:, gpus] += activity.integral(level(activity), self._times[:, gpus] - ago)
+        return total
+
+    def _total_by_node(self, level: Callable[[Activity], Floats]) -> Floats:
+        """The total over the ranks that each GPU's job has on its node."""
+        total = np.zeros(self._times.shape)
+        for gpus, activity, _ in self._jobs:
+            nodes, levels = self._nodes[gpus], level(activity)
+            shared = np.column_stack([levels[:, nodes == node].sum(axis=1) for node in nodes])
+            total[:, gpus] += activity.integral(shared, self._times[:, gpus])
         return total
 
     @cached_property
@@ -176,8 +186,3 @@ class Sensors:
     def _memory(self) -> Floats:
         held = self._level("memory") * (1 + self._trait("buffers", 0.01))
         return np.asarray(held.clip(0, 0.99) * self._model.memory).round()
-
-
-def _on_all(level: Floats) -> Floats:
-    """The job's total, repeated for each rank."""
-    return np.broadcast_to(level.sum(axis=1, keepdims=True), level.shape)

@@ -59,9 +59,6 @@ def stage(story_name: str, seed: int) -> Scenario:
     size = dice.choice([size for size in _SIZES if story.fewest_gpus <= size <= story.most_gpus])
     per_node = dice.choice((4, 8))
     labelled = dice.random() < 0.75 or story.needs_labels
-    if not labelled:
-        # Without labels, nothing ties the nodes of a job together.
-        size = min(size, per_node)
 
     onset = dice.randrange(35 * MINUTE, 50 * MINUTE) + 4 * step
     job, expected = story.told("subject", range(size), dice.randrange(size), onset)

@@ -17,7 +17,7 @@ from gpuwatch.sim.fleet import Fleet
 from gpuwatch.sim.hardware import MODELS
 from gpuwatch.sim.job import Job
 from gpuwatch.sim.sensors import FULL
-from gpuwatch.sim.workloads import CPU_OFFLOAD
+from gpuwatch.sim.workloads import CPU_OFFLOAD, POWER_CAPPED
 
 DEMO = replace(demo_fleet(1_800_000_000_000), step=MINUTE)
 
@@ -74,6 +74,12 @@ def test_counters_see_the_bursts_that_point_samples_miss():
     read = samples(Fleet([Job("a", [0], CPU_OFFLOAD, loading=0)], size=1, step=SECOND, signals=FULL), 0, HOUR)
     assert (read["utilization"] == 0).mean() == pytest.approx(0.85, abs=0.04)
     assert read["busy_seconds"].max() == pytest.approx(0.14 * 3600, abs=1)
+
+
+def test_a_jobs_host_counters_cover_one_node():
+    job = Job("a", range(10), POWER_CAPPED, loading=0)
+    read = samples(Fleet([job], size=10, step=SECOND, signals=FULL), HOUR - SECOND, HOUR)
+    assert (read["job_cpu_seconds"] / 3600).round().to_list() == [8] * 8 + [2] * 2
 
 
 def test_a_lost_gpu_looks_busy():
