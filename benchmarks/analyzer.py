@@ -37,6 +37,7 @@ def demo_and_status(folder: Path) -> None:
         with Server(folder, "demo") as demo:
             assert {finding["kind"] for finding in demo.findings()} >= {"fault", "idle", "imbalance"}
             waits.append(time.perf_counter() - began)
+            eventually(lambda: demo.metric("gpuwatch_findings", kind="anomaly"))  # the demo is then at rest
             statuses = [
                 seconds_for(lambda: run_gpuwatch(folder, "status", "--url", demo.url)) for _ in range(9)
             ]

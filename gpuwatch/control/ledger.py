@@ -35,6 +35,7 @@ _MIGRATIONS = (
     CREATE INDEX actions_begun ON actions (mode, time) WHERE step = 0 AND status != 'refused';
     """,
 )
+_REFUSALS_LISTED = 20
 _OF_RUN = "finding_id = ? AND playbook = ? AND mode = ?"
 
 
@@ -115,7 +116,9 @@ class Ledger:
         return self._count("mode = ? AND time > ? AND step = 0 AND status != 'refused'", mode, after)
 
     def latest(self, count: int) -> list[dict[str, Any]]:
-        """The newest entries, as the API gives them."""
+        """The newest entries, as the API gives them. A storm of refusals cannot hide what was done."""
+        newest = "SELECT * FROM (SELECT * FROM actions WHERE status {} 'refused' ORDER BY id DESC LIMIT ?)"
+        query = f"{newest.format('!=')} UNION ALL {newest.format('=')} ORDER BY id DESC"
         return [
             {
                 **{
@@ -127,7 +130,7 @@ class Ledger:
                 "finished_at": row["finished"] and format_instant(row["finished"]),
                 "finding": json.loads(row["finding"]),
             }
-            for row in self._db.execute("SELECT * FROM actions ORDER BY id DESC LIMIT ?", (count,))
+            for row in self._db.execute(query, (count, _REFUSALS_LISTED))
         ]
 
     def _count(self, condition: str, *values: str | int) -> int:

@@ -10,8 +10,9 @@ import polars as pl
 from gpuwatch.analysis.anomaly import AnomalyWatch
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.engine import EngineState, step
+from gpuwatch.audit import explained
 from gpuwatch.control.controller import Controller
-from gpuwatch.model.finding import Finding, Kind
+from gpuwatch.model.finding import Finding
 from gpuwatch.notify.notifier import Notifier
 from gpuwatch.server import clock
 from gpuwatch.server.board import Board
@@ -68,15 +69,11 @@ class Analyzer:
         watch = AnomalyWatch(self.detectors.anomaly)
         while True:
             minutes = await self._minutes.get()
-            explained = {
-                gpu.uuid or f"{gpu.node}/{gpu.index}"
-                for finding in self.board.open.values()
-                if finding.kind in (Kind.FAULT, Kind.STRAGGLER)
-                for gpu in finding.gpus
-            }
+            gpus, open_findings = self._state.gpus, list(self.board.open.values())
             try:
-                watch.add(minutes, self._state.gpus)
-                self._publish(await asyncio.to_thread(watch.evaluate, explained))
+                watch.add(minutes, gpus)
+                muted = await asyncio.to_thread(explained, open_findings, gpus)
+                self._publish(await asyncio.to_thread(watch.evaluate, muted))
             except Exception:
                 log.exception("the search for anomalies failed")
 

@@ -95,6 +95,11 @@ def test_a_storm_stops_at_the_hourly_cap_and_then_at_the_daily_one(site):
     assert totals == [3, 6, 9, 10, 10, 10]
 
 
+def test_a_storm_of_refusals_does_not_hide_what_was_done(site):
+    statuses = site.review(*(a_finding(id=f"f{number}") for number in range(300)))
+    assert statuses == ["succeeded"] * 3 + ["refused"] * 20
+
+
 def test_dry_runs_show_the_cap_without_using_it_up(site):
     storm = [a_finding(id=f"f{number}") for number in range(4)]
     assert site.review(*storm, mode="dry_run") == ["dry_run"] * 3 + ["refused"]
