@@ -114,7 +114,9 @@ TROUBLES = {
     ),
     "idle after work": Story(Idle(), "idle/holding_memory", 32 * MINUTE, "job", fewest_gpus=1),
     "unused GPU": Story(Unused(), "imbalance/unused_gpus", 20 * MINUTE, from_start=True, needs_labels=True),
-    "DataParallel": Story(DataParallel(), "imbalance/data_parallel", 20 * MINUTE, from_start=True),
+    "DataParallel": Story(
+        DataParallel(), "imbalance/data_parallel", 20 * MINUTE, most_gpus=4, from_start=True
+    ),
     "uneven input": Story(UnevenInput(), "imbalance/uneven_input", 20 * MINUTE, from_start=True),
     "hot, peers spin": Story(Overheating(), "straggler/thermal", needs=_HEAT, tolerated="fault/thermal"),
     "hot, peers wait": Story(
