@@ -13,20 +13,20 @@ from gpuwatch.model.states import State
 
 STATE = pl.Enum([state.value for state in State])
 ACCOUNTS = pl.Schema(
-    {"time": pl.Int64, "id": pl.UInt32, "job": pl.String, "state": STATE, "duration": pl.Int64}
+    {"time": pl.Int64(), "id": pl.UInt32(), "job": pl.String(), "state": STATE, "duration": pl.Int64()}
 )
 CLAIMS = pl.Schema(
     {
-        "id": pl.UInt32,
-        "start": pl.Int64,
-        "detector": pl.String,
-        "rank": pl.Int32,  # the lowest confirmed rank wins
+        "id": pl.UInt32(),
+        "start": pl.Int64(),
+        "detector": pl.String(),
+        "rank": pl.Int32(),  # the lowest confirmed rank wins
         "state": STATE,
-        "useful": pl.Int64,
-        "takes_pauses": pl.Boolean,
-        "witness": pl.UInt32,  # the GPU whose spell decides the claim
-        "witness_start": pl.Int64,
-        "upheld": pl.Boolean,
+        "useful": pl.Int64(),
+        "takes_pauses": pl.Boolean(),
+        "witness": pl.UInt32(),  # the GPU whose spell decides the claim
+        "witness_start": pl.Int64(),
+        "upheld": pl.Boolean(),
     }
 )
 

@@ -44,7 +44,7 @@ class Case:
 
 
 class Casebook:
-    """Applies one call's spells in time order. It copies what it changes, so the old cases stay as they were."""
+    """Applies one call's spells in time order. It copies a case before changing it."""
 
     def __init__(self, cases: Mapping[Scope, Case], gpus: Mapping[int, Gpu], detectors: Detectors) -> None:
         self.cases = dict(cases)

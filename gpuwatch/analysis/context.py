@@ -40,14 +40,13 @@ def lower_median(value: pl.Expr) -> pl.Expr:
 
 
 def discount_light_kernels(minutes: pl.DataFrame) -> pl.DataFrame:
-    """Where power is all there is to go on, low but uneven power on every rank alike is work."""
+    """With only power to go on, low but uneven power is work, unless the job waits for one rank."""
     if not minutes["low_pairs"].sum():
         return minutes
     uneven = across_job(pl.col("flat_pairs").sum() < _FLAT_SHARE * pl.col("low_pairs").sum())
-    alike = across_job(2 * pl.col("spinning").filter("holding").min() > pl.col("spinning").max()).fill_null(
-        True
-    )
-    light = pl.when(uneven & alike).then("spinning").otherwise(0)
+    stopped = across_job((pl.col("holding") & (2 * pl.col("spinning") < pl.col("spinning").max())).sum())
+    one_stands_out = stopped.is_between(1, pl.max_horizontal(1, across_job(pl.len()) // 16))
+    light = pl.when(uneven & ~one_stands_out).then("spinning").otherwise(0)
     return minutes.with_columns(working=pl.col("working") + light, spinning=pl.col("spinning") - light)
 
 

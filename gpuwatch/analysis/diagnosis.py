@@ -9,6 +9,7 @@ from gpuwatch.analysis.context import across_job, add_context, discount_light_ke
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.detectors.base import MinuteDetector, Symptom, found
 from gpuwatch.analysis.spells import moments
+from gpuwatch.model.finding import Kind
 from gpuwatch.model.time import MINUTE
 
 _BEARABLE_SILENCE = 5 * MINUTE
@@ -97,7 +98,7 @@ def _moments(costs: pl.LazyFrame, name: str, detector: MinuteDetector, symptom: 
         else symptom.onset.clip(time - MINUTE, pl.col("start")),
         time=pl.col("start"),
         expires=pl.col("end") + detector.tolerance + _BEARABLE_SILENCE,
-        lost=pl.col("lost") if detector.kind != "fault" else 0,
+        lost=0 if detector.kind is Kind.FAULT else pl.col("lost"),
         after=pl.col(f"{name}_after"),
         samples=_WHOLE_SAMPLE * (pl.col("samples") if symptom.samples is None else symptom.samples),
         min_samples=_WHOLE_SAMPLE * detector.min_samples,

@@ -16,8 +16,8 @@ from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.diagnosis import diagnose
 from gpuwatch.analysis.inventory import INVENTORY, look_up, number, register
 from gpuwatch.analysis.minutes import summarise
-from gpuwatch.analysis.owners import attach_owners
-from gpuwatch.analysis.samples import SIGNALS_READ, classify, still_needed
+from gpuwatch.analysis.samples.classify import SIGNALS_READ, classify, still_needed
+from gpuwatch.analysis.samples.owners import attach_owners
 from gpuwatch.analysis.spells import Spell
 from gpuwatch.model.finding import Finding, Gpu
 from gpuwatch.model.telemetry import Telemetry

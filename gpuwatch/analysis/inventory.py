@@ -4,7 +4,7 @@ import polars as pl
 
 from gpuwatch.model.telemetry import GPUS
 
-INVENTORY = pl.Schema({"id": pl.UInt32, **GPUS})
+INVENTORY = pl.Schema({"id": pl.UInt32(), **GPUS})
 
 
 def register(known: pl.DataFrame, gpus: pl.DataFrame) -> pl.DataFrame:

@@ -10,9 +10,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gpuwatch.analysis.counters import growth
-from gpuwatch.analysis.health import HARDWARE_THERMAL, POWER_BRAKE, POWER_CAP, SOFTWARE_THERMAL, clock_reason
 from gpuwatch.analysis.runs import changes
+from gpuwatch.analysis.samples.counters import growth
+from gpuwatch.analysis.samples.health import (
+    HARDWARE_THERMAL,
+    POWER_BRAKE,
+    POWER_CAP,
+    SOFTWARE_THERMAL,
+    clock_reason,
+)
 from gpuwatch.model.time import MINUTE
 
 _MEANS = (

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from gpuwatch.analysis.counters import growth
 from gpuwatch.analysis.detectors.base import Detector, Facts, Words
 from gpuwatch.analysis.detectors.repairs import REPAIRS, summarise
+from gpuwatch.analysis.samples.counters import growth
 from gpuwatch.analysis.spells import moments
 from gpuwatch.analysis.xid_log import FIRST_SXID, RECURRING, with_signs
 from gpuwatch.model.finding import Kind, Severity

@@ -43,8 +43,8 @@ class Hang(MinuteDetector):
             & (pl.col("job_working") == 0)
             & (pl.col("job_spinning") > 0)
             & ~across_job((pl.col("written_mb_per_s") > WRITING).any())
-            # One unlabelled GPU has nothing to wait for that we know of.
-            & ((pl.col("ranks") > 1) | (~pl.col("inferred") & pl.col("begun")))
+            # A lone GPU may be a rank of a larger job, if it has a label and used to do real work.
+            & ((pl.col("ranks") > 1) | (~pl.col("inferred") & (pl.col("worked_for") > 0)))
         )
         stopped = pl.col("member") & ~spins
         longest_pause = across_job(pl.col("longest_spin").max())

@@ -44,10 +44,10 @@ class Idle(MinuteDetector):
     def explain(self, facts: Facts) -> Words:
         if facts.cause == "no_process":
             return Words(
-                f"{facts.where} {facts.verb('is', 'are')} allocated to {facts.whose}, which runs no process "
-                f"on {facts.verb('it', 'them')}.",
-                "Release the allocation if it is a forgotten session. If the job is meant to be running, "
-                "check that it has not fallen back to the CPU, and move CPU-only steps to a job with no GPUs.",
+                f"{facts.where} {facts.verb('is', 'are')} allocated to {facts.whose}, which runs no "
+                f"process on {facts.verb('it', 'them')}.",
+                "Release the allocation if it is a forgotten session. If the job should be running, "
+                "check that it has not fallen back to the CPU, and run CPU-only steps without GPUs.",
             )
         memory = facts.say("{memory_used_mib:,.0f} MiB") or "memory"
         return Words(

@@ -92,8 +92,8 @@ class Stall(MinuteDetector):
             else "The usual cause is a blocking checkpoint or evaluation."
         )
         advice = (
-            f"{likely} Save asynchronously (torch.distributed.checkpoint.async_save), from all ranks, or less "
-            "often, and spread evaluation over the ranks."
+            f"{likely} Save asynchronously (torch.distributed.checkpoint.async_save), from all ranks, or "
+            "less often, and spread evaluation over the ranks."
         )
         if facts.cause == "rank_pause":
             what = f"{facts.where} {facts.verb('keeps', 'keep')} the rest of {facts.whose} waiting"

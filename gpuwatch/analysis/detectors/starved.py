@@ -14,8 +14,8 @@ _CPU_BOUND_CORES = 0.8
 class Starved(MinuteDetector):
     """All the GPUs that a job uses keep working, but for only a small part of the time.
 
-    Only bursts count towards it: a job that has stopped altogether is on its way to idle. A server with few requests and a job that
-    offloads to the CPU look the same as a slow data loader, and waste as much.
+    Only bursts count towards it: a job that has stopped altogether is on its way to idle. A server with
+    few requests and a job that offloads to the CPU look the same as a slow data loader, and waste as much.
     """
 
     kind = Kind.STARVED

@@ -146,12 +146,12 @@ class Straggler(MinuteDetector):
             ),
             "clock": (
                 f"It runs slow{clocks}",
-                "Look for locked clocks or a lowered power limit (`nvidia-smi -q -d CLOCK,POWER,PERFORMANCE`), "
+                "Look for locked clocks or a lowered power limit (`nvidia-smi -q -d CLOCK,POWER`), "
                 "and undo them. If there are none, move the job and reset the GPU.",
             ),
             "link": (
                 "Its link is narrow or retrying",
-                "Move the job off this node, and check the PCIe width, `nvidia-smi nvlink -e` and the cables.",
+                "Move the job off this node, and check the PCIe width and `nvidia-smi nvlink -e`.",
             ),
             "input": (
                 f"It waits for input{busy}",

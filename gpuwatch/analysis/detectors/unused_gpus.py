@@ -40,7 +40,7 @@ class UnusedGpus(MinuteDetector):
         )
         between_phases = pl.col("begun") & pl.col("holding").fill_null(True)
         after = pl.when(between_phases).then(3 * self.after).otherwise(self.after)
-        # Among peers that work in bursts, zeros may be chance: count how often one like them was seen at work.
+        # Among peers that work in bursts, zeros may be chance: count how often a peer was seen at work.
         chances = across_job(pl.col("active_samples").sum() / pl.col("begun").sum())
         return Symptom(
             cause=first_of(unused_gpus=left_out),

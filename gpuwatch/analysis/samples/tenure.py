@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gpuwatch.analysis.timeline import GPU, TENURE, Timeline
+from gpuwatch.analysis.samples.timeline import GPU, TENURE, Timeline
 from gpuwatch.model.time import MINUTE
 
 _CONTEXT_MIB = 256  # less than the smallest CUDA context, more than a display server

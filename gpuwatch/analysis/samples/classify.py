@@ -1,14 +1,28 @@
-"""The first stage: each sample, with all that can be said of it from its own GPU's past."""
+"""Runs the stages in order; each adds columns that the later ones use."""
 
 import polars as pl
 
-from gpuwatch.analysis.activity import add_activity, add_load
-from gpuwatch.analysis.counters import COUNTERS, add_counters, rate
-from gpuwatch.analysis.health import add_health, add_liveness
 from gpuwatch.analysis.runs import Runs, changes
-from gpuwatch.analysis.tenure import add_tenure
-from gpuwatch.analysis.timeline import Timeline
-from gpuwatch.analysis.timing import add_timing
+from gpuwatch.analysis.samples.activity import add_activity, add_load
+from gpuwatch.analysis.samples.counters import COUNTERS, add_counters, rate
+from gpuwatch.analysis.samples.health import add_health, add_liveness
+from gpuwatch.analysis.samples.pauses import add_pauses
+from gpuwatch.analysis.samples.spin import add_spin
+from gpuwatch.analysis.samples.tenure import add_tenure
+from gpuwatch.analysis.samples.timeline import Timeline
+from gpuwatch.analysis.samples.timing import add_timing
+
+_STAGES = (
+    add_timing,
+    add_counters,
+    add_load,
+    add_liveness,
+    add_tenure,
+    add_spin,
+    add_activity,
+    add_pauses,
+    add_health,
+)
 
 SIGNALS_READ = (
     *COUNTERS,
@@ -46,7 +60,7 @@ SIGNALS_READ = (
 def classify(carried: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
     """The carried rows and the new ones, by GPU and time. `next_time` is null on each GPU's last."""
     timeline = Timeline(carried, samples, SIGNALS_READ)
-    for stage in (add_timing, add_counters, add_load, add_liveness, add_tenure, add_activity, add_health):
+    for stage in _STAGES:
         stage(timeline)
     timeline.add(
         cpu_cores=rate("job_cpu_seconds"),

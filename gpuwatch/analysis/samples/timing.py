@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gpuwatch.analysis.timeline import GPU, Timeline
+from gpuwatch.analysis.samples.timeline import GPU, Timeline
 from gpuwatch.model.time import HOUR, MINUTE, SECOND
 
 _FIRST_STEP = 10 * MINUTE

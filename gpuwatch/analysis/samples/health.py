@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from gpuwatch.analysis.counters import growth, was_reset
-from gpuwatch.analysis.timeline import GPU, TENURE, Timeline
+from gpuwatch.analysis.samples.counters import growth, was_reset
+from gpuwatch.analysis.samples.timeline import GPU, TENURE, Timeline
 from gpuwatch.model.time import HOUR, MINUTE
 from gpuwatch.model.xids import OFF_BUS, XIDS
 
@@ -47,10 +47,14 @@ def add_liveness(timeline: Timeline) -> None:
         xid_is_old=pl.when(news).then(False).when(pl.col("old_xid") > 0).then(True),
         off_bus=pl.when(fell).then(True).when(answers).then(False),
     )
+    timeline.accumulate(GPU.total, flickers=(~pl.col("repeats")).cast(pl.Int64))
     # A burn-in is flat too, but not to the milliwatt, and its energy goes on growing.
     cannot_be_steady = (pl.col("energy") > 0) | ((power != power.round()) & (pl.col("utilization") > 0))
-    stuck = cannot_be_steady & (
-        time - pl.col("changed_at") >= pl.max_horizontal(10 * MINUTE, 4 * pl.col("step"))
+    used_to_vary = pl.col("flickers") >= 10
+    stuck = (
+        used_to_vary
+        & cannot_be_steady
+        & (time - pl.col("changed_at") >= pl.max_horizontal(10 * MINUTE, 4 * pl.col("step")))
     )
     timeline.add(frozen=((pl.col("repeats") & pl.col("vanished")) | stuck).fill_null(False))
     timeline.add(dead=pl.any_horizontal("frozen", "off_bus", pl.col("up") == 0).fill_null(False))
