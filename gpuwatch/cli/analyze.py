@@ -35,7 +35,7 @@ def command(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="CSV, Parquet, nvidia-smi, dmon or Prometheus output, and kernel logs; plain or compressed.",
         ),
     ] = None,

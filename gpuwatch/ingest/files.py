@@ -64,7 +64,7 @@ def _csv(text: Text, header: delimited.Header, intake: Intake) -> Iterator[pl.Da
     else:
         # A message about a lost GPU lands in the first column, whatever that is.
         columns = list(dict.fromkeys([header.columns[0], *names.wanted(header.columns)]))
-        tables = map(smi.mark_lost, delimited.tables(text, header, columns, intake))
+        tables = map(smi.mark_faults, delimited.tables(text, header, columns, intake))
         if roles.keys().isdisjoint({"index", "uuid", "address"}):
             return smi.number_gpus(tables, intake)
     if "time" not in roles and intake.interval:

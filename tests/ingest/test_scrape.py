@@ -97,5 +97,6 @@ def test_history_sends_its_token_and_tenant_and_tries_again(tmp_path):
             return await asyncio.to_thread(lambda: list(pages(prometheus, MS0, MS0 + 1000, Intake())))
 
     (tmp_path / "token").write_text("abc\n")
-    assert asyncio.run(fetch()) == [(1000, [])]
+    with pytest.raises(UserError, match="has no GPU metrics from 2026-01-31T00:00:00Z"):
+        asyncio.run(fetch())
     assert seen == [("Bearer abc", "ml")] * 2

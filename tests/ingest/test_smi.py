@@ -42,6 +42,11 @@ def test_a_lost_gpu_is_down(tmp_path, row):
     ]
 
 
+def test_a_gpu_that_requires_a_reset(tmp_path):
+    row = "2026/01/31 00:00:00.000, 0" + ", [GPU requires reset]" * 4
+    assert load(tmp_path, QUERY + row).column("recovery_action") == [1]
+
+
 def bursts(count: int, rounds: int, late=(), missing=()) -> list[str]:
     """Each GPU's power is its index. A late row comes after a pause as long as the sleep."""
     rows, now = [], 0
@@ -133,5 +138,5 @@ def test_real_captures(tmp_path):
         query = load(tmp_path, re.search(r"(?m)^timestamp, driver_version.*\n.*\n", content)[0])
         dmon = load(tmp_path, re.search(r"(?m)^# gpu +pwr.*\n(.+\n)+", content)[0])
         assert "Dropped" not in query.notes + dmon.notes
-        assert query.column("mig") == [float("mig" in capture.name)]
+        assert query.samples.row(0, named=True).get("mig", 0) == ("mig" in capture.name)
         assert abs(query.column("temperature")[0] - dmon.column("temperature")[0]) < 5

@@ -15,7 +15,7 @@ from gpuwatch.model.errors import UserError
 
 _BATCH = 250_000
 _LOOKBACK = timedelta(minutes=5)
-_FEED = 2**16
+_FEED = 2**12
 _READ = frozenset(names.READ_METRICS)
 
 

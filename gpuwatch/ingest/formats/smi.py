@@ -19,9 +19,15 @@ def is_smi(columns: list[str]) -> bool:
     return not _FIELDS.isdisjoint(map(names.fold, columns))
 
 
-def mark_lost(table: pl.DataFrame) -> pl.DataFrame:
-    """Set `up` to 0 where the cells say that the GPU is lost, or where a message stands in for its row."""
-    lost = table.select(pl.any_horizontal(pl.all().str.contains("GPU is lost", literal=True))).to_series()
+def mark_faults(table: pl.DataFrame) -> pl.DataFrame:
+    """Turn what the driver says in place of a GPU's readings, or of its whole row, into signals."""
+
+    def says(words: str) -> pl.Expr:
+        return pl.any_horizontal(pl.col(pl.String).str.contains(words, literal=True))
+
+    lost, reset = table.select(lost=says("GPU is lost"), reset=says("GPU requires reset"))
+    if reset.any():
+        table = table.with_columns(recovery_action=reset.fill_null(False).cast(pl.Float64))
     message = table.to_series().str.extract_groups(_NO_HANDLE).struct.unnest()
     instead = message["address"].is_not_null()
     lost = lost.fill_null(False) | instead
