@@ -55,6 +55,7 @@ _LAST = (
     "low_pairs",
     "flat_pairs",
     "lanes",
+    "top_clock",
     "sound_pace",
     "sound_samples",
 )

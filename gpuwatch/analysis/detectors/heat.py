@@ -6,11 +6,11 @@ from gpuwatch.model.finding import Kind
 from gpuwatch.model.settings import Duration
 from gpuwatch.model.time import MINUTE
 
-_NEAR_LIMIT_CELSIUS = 5
+_MUCH_SLOWER = 0.7
 
 
 class Heat(MinuteDetector):
-    """A GPU stays too hot, or the hardware halves its clock to protect it.
+    """A GPU stays too hot, or has lost much of its clock to heat.
 
     Many boards regulate at about 83 °C by design. A hot GPU that slows its job's peers is a straggler.
     """
@@ -25,7 +25,8 @@ class Heat(MinuteDetector):
 
     def symptom(self) -> Symptom:
         temperature, half = pl.col("temperature"), pl.col("seen") / 2
-        regulating = (pl.col("heat_limited") >= half) & (temperature >= self.celsius - _NEAR_LIMIT_CELSIUS)
+        slowed = pl.col("busy_clock") < _MUCH_SLOWER * pl.col("top_clock")
+        regulating = (pl.col("heat_limited") >= half) & slowed
         too_hot = (temperature >= self.celsius) | regulating | (pl.col("heat_halved") >= half)
         return Symptom(
             cause=first_of(thermal=too_hot & (pl.col("down") == 0) & ~found("straggler")),

@@ -51,7 +51,7 @@ class Idle(MinuteDetector):
             )
         memory = facts.say("{memory_used_mib:,.0f} MiB") or "memory"
         return Words(
-            f"{facts.where} {facts.verb('holds', 'each hold')} {memory} for {facts.whose}, with no work done.",
+            f"{facts.where} {facts.verb('holds', 'each hold')} {memory} for {facts.whose}, doing no work.",
             "Ask the owner to stop it if it is a forgotten notebook, a finished run that never exited or a "
             "server with no requests. If it should be training, see what it waits for (`py-spy dump --pid`).",
         )

@@ -5,12 +5,14 @@ Utilisation alone cannot say: a GPU that works in bursts reads 0% at most instan
 
 import polars as pl
 
-from gpuwatch.analysis.samples.counters import growth, rate
+from gpuwatch.analysis.samples.counters import rate
 from gpuwatch.analysis.samples.timeline import GPU, Timeline
-from gpuwatch.model.time import SECOND
+from gpuwatch.model.time import MINUTE, SECOND
 
 _WORKING_PERCENT = 10  # a rank that copies out a checkpoint reads up to 8%
 _COLLECTION_LAG = 35 * SECOND  # dcgm-exporter reads every 30 s, whenever it is scraped
+_ENERGY_BLOCK = 10 * MINUTE
+_MARKED = ("time", "energy", "power")
 _SURGE_WATTS = 60  # more than a change of power state
 
 
@@ -27,6 +29,14 @@ def add_load(timeline: Timeline) -> None:
 
 def add_activity(timeline: Timeline) -> None:
     """Add `readable`, `working` and `active`."""
+    # Energy is compared over a run of zeros, in blocks, since one step is lost in the collection lag.
+    busy, block = pl.col("instant_load") > 0, pl.col("time") // _ENERGY_BLOCK
+    marks = pl.any_horizontal("resumed", busy, GPU.previous(busy), block != GPU.previous(block))
+    timeline.accumulate(
+        GPU.latest,
+        **{f"{name}_then": pl.when(marks & pl.col("energy").is_not_null()).then(name) for name in _MARKED},
+    )
+
     load, spin = pl.col("load"), pl.col("spin")
     useful = pl.max_horizontal(load - 100 * spin, "encoder_utilization", "decoder_utilization")
     readable = load.is_not_null() & ~pl.col("dead")
@@ -39,11 +49,12 @@ def add_activity(timeline: Timeline) -> None:
 
 def _traces_of_work() -> pl.Expr:
     power, memory = pl.col("power"), pl.col("memory_used")
-    before = GPU.previous(power)
-    resting_millijoules = (1.1 * pl.max_horizontal(power, before) + 3) * (pl.col("gap") + _COLLECTION_LAG)
+
+    time_then, energy_then, power_then = (GPU.previous(pl.col(f"{name}_then")) for name in _MARKED)
+    resting_watts = 1.1 * pl.max_horizontal(power, power_then) + 3
     return pl.any_horizontal(
         pl.col("instant_load") > 0,
         pl.col("dram_active") > 0.01,
-        growth("energy") > resting_millijoules,
-        memory.eq_missing(GPU.previous(memory)) & (power > before + _SURGE_WATTS),
+        pl.col("energy") - energy_then > resting_watts * (pl.col("time") - time_then + _COLLECTION_LAG),
+        memory.eq_missing(GPU.previous(memory)) & (power > GPU.previous(power) + _SURGE_WATTS),
     ).fill_null(False)
