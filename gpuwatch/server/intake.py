@@ -62,7 +62,8 @@ class Intake:
     async def wait(self, seconds: float) -> None:
         """Until the next tick, or until an event arrives."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.urgent.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.urgent.wait()
         self.urgent.clear()
 
     async def take(self) -> Telemetry:
