@@ -14,6 +14,7 @@ from gpuwatch.ingest.ownership import Ownership
 from gpuwatch.model.telemetry import ALLOCATIONS
 from gpuwatch.model.time import SECOND
 
+_NODE = short_name(pl.col("node")).str.to_lowercase()
 _FOREVER = 2**62
 # An empty GPU shows up to a few hundred MiB, which the driver keeps.
 _EMPTY_MIB = 1024
@@ -32,7 +33,7 @@ def attribute(
     intake: Intake,
 ) -> pl.DataFrame:
     """Allocations for the jobs that filled their nodes, and for the GPUs whose use only one job explains."""
-    on_node: dict[str, list[str]] = dict(gpus.group_by(short_name(pl.col("node"))).agg("gpu").iter_rows())
+    on_node: dict[str, list[str]] = dict(gpus.group_by(_NODE).agg("gpu").iter_rows())
     current = [job for job in jobs if job.start <= span[1] and _end(job) > max(span[0], job.start)]
     jobs_on: dict[str, list[SlurmJob]] = defaultdict(list)
     for job in current:
@@ -45,9 +46,7 @@ def attribute(
         )
         return ALLOCATIONS.to_frame()
 
-    highest = dict(
-        gpus.group_by(short_name(pl.col("node"))).agg(pl.col("index").max().fill_null(0)).iter_rows()
-    )
+    highest = dict(gpus.group_by(_NODE).agg(pl.col("index").max().fill_null(0)).iter_rows())
     sizes = {
         node: max(len(on_node[node]), highest[node] + 1, _peak(there)) for node, there in jobs_on.items()
     }
@@ -83,7 +82,7 @@ def _end(job: SlurmJob) -> int:
 
 
 def _nodes(job: SlurmJob) -> list[str]:
-    return [node if node[:1].isdigit() else node.partition(".")[0] for node in job.nodes]
+    return [node if node[:1].isdigit() else node.partition(".")[0] for node in map(str.lower, job.nodes)]
 
 
 def _peak(jobs: list[SlurmJob]) -> int:
