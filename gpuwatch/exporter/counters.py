@@ -13,6 +13,7 @@ XID_COUNT = "DCGM_EXP_XID_ERRORS_COUNT"
 
 _TYPES = ("gauge", "counter", "histogram", "summary", "label")
 _MOST_BYTES = 2**20
+_UNITS_TO_STATE = ("%", "W", "mJ", "°C", "MHz", "MiB", "MB/s", "B/s", "ns")
 # The fields that can be labels, with their key in `Identity.details`.
 _LABELS = {
     "DCGM_FI_DRIVER_VERSION": "driver_version",
@@ -42,7 +43,7 @@ class Counters:
 def _family(signal: Signal, name: str, scale: float = 1) -> Family:
     # dcgm-exporter has always declared its NVLink rate a counter.
     counter = signal.counter or name == "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL"
-    unit = f" In {signal.unit}." if scale == 1 and signal.unit not in ("flag", "code", "mask") else ""
+    unit = f" In {signal.unit}." if scale == 1 and signal.unit in _UNITS_TO_STATE else ""
     return Family(name, "counter" if counter else "gauge", signal.help + unit, signal.name, scale)
 
 

@@ -29,7 +29,7 @@ _COSTS = {
 }
 _REASONS = {
     "network_": "no InfiniBand or RoCE port gives it",
-    "job_cpu": "measured only while one job has processes on the GPU",
+    "job_cpu": "measured only while the GPU has one owner, with processes",
     "job_written": "needs one job on the GPU, and the right to read its /proc/PID/io",
     "fabric_": "not on an NVLink fabric",
     "vgpu_": "not a vGPU",

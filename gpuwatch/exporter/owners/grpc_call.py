@@ -19,7 +19,8 @@ def call(path: Path, method: str, timeout: float) -> bytes:
     http.send_headers(_STREAM, [*target.items(), ("content-type", "application/grpc"), ("te", "trailers")])
     http.send_data(_STREAM, bytes(_PREFIX), end_stream=True)
 
-    body, headers = bytearray(), {}
+    body = bytearray()
+    headers: dict[bytes, bytes] = {}
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         connection.connect(str(path))
