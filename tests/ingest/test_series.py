@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gpuwatch.ingest.formats import exposition
 from gpuwatch.model.errors import UserError
+from tests.support.outside import ROOT
 from tests.support.recordings import MS0, T0, load, series
 
 UTIL, RATIO, USED = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_GPU_UTIL_RATIO", "DCGM_FI_DEV_FB_USED"
@@ -76,6 +77,18 @@ def test_our_exporter_s_owner_series(tmp_path):
     whole = load(tmp_path, page + series("gpuwatch_gpu_up", 0, 30))
     assert whole.samples.select("utilization", "up").rows() == [(5, None), (None, 0)]
     assert whole.allocations == [("localhost/0", "42", 0, 30)]
+
+
+def test_our_exporter_s_dialects_read_the_same(tmp_path):
+    pages = (ROOT / "tests/exporter/golden").glob("*.txt")
+    first, *others = (load(tmp_path, page.read_text(), interval=1000, start=MS0) for page in sorted(pages))
+    assert first.samples.select("utilization", "mig").rows() == [(93, 0), (None, 1)]
+    for other in others:
+        shared = [name for name in first.samples.columns if name in other.samples.columns]
+        assert {"utilization", "energy", "sm_clock", "memory_used"} <= set(shared)
+        assert other.samples.select(shared).equals(first.samples.select(shared))
+        assert other.allocations == first.allocations
+        assert "Dropped" not in other.notes
 
 
 def test_copies_for_each_job_are_one_sample(tmp_path):
