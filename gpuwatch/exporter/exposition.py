@@ -32,7 +32,10 @@ EXTRAS = {
 }
 # A MIG instance shows its GPU's power and health, but never the whole GPU's load as its own.
 _PER_INSTANCE = {
-    signal.name for signal in SIGNALS.values() if (signal.classic or "").startswith(("PROF_", "DEV_FB_"))
+    signal.name
+    for signal in SIGNALS.values()
+    if (signal.classic or "").startswith(("PROF_", "DEV_FB_"))
+    or signal.name.endswith(("utilization", "busy_seconds", "spinning_seconds"))
 }
 
 
