@@ -14,7 +14,7 @@ def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
         inferred=pl.col("job").is_null() & pl.col("occupied") & ~pl.col("shared")
     )
     unlabelled = minutes.filter("inferred").select(
-        "row", "id", "time", "tenure", "memory_used", "memory_when_found"
+        "row", "id", "time", "tenure", "step", "memory_used", "memory_when_found"
     )
     if not unlabelled.is_empty():
         guesses = _infer(unlabelled, minutes, inventory)
@@ -45,8 +45,9 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
         .agg(
             "row",
             pl.col("time", "node_number", "model_number").first(),
-            pl.col("tenure").min(),
+            pl.col("tenure", "step").min(),
             memory=pl.col("memory_used").median(),
+            seen_to_start=pl.col("memory_when_found").is_null().all(),
             size=pl.len(),
         )
         .join(sizes, on=["time", "node_number"])
@@ -55,8 +56,12 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
         (pl.col("size") == pl.col("node_size")) & (pl.col("size") > 1) & pl.col("memory").is_not_null()
     )
     groups = groups.with_columns(apart=pl.when(~whole_node).then("cluster"))
-    groups = _cluster(groups, ["time", "model_number", "apart"], pl.col("tenure"), MINUTE)
-    groups = _cluster(groups, ["cluster"], pl.col("memory").log1p().fill_null(0), 0.01)
+    # Nodes are read at different instants, so each can see the same start up to a step later.
+    together = pl.max_horizontal(MINUTE, "step")
+    groups = _cluster(groups, ["time", "model_number", "apart"], pl.col("tenure"), together)
+    # A pipeline's stages hold somewhat different amounts, which passes only with a common start.
+    likeness = pl.when(pl.col("seen_to_start").any().over("cluster")).then(0.15).otherwise(0.01)
+    groups = _cluster(groups, ["cluster"], pl.col("memory").log1p().fill_null(0), likeness)
 
     # Named after its first GPU, which does not depend on the order in which GPUs were met.
     ranked = inventory.with_columns(
@@ -73,7 +78,7 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
     )
 
 
-def _cluster(rows: pl.DataFrame, within: list[str], value: pl.Expr, apart: float) -> pl.DataFrame:
+def _cluster(rows: pl.DataFrame, within: list[str], value: pl.Expr, apart: float | pl.Expr) -> pl.DataFrame:
     """Number as one `cluster` the rows whose values chain together in steps of at most `apart`."""
     other_group = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in within)
     splits = (other_group | (value.diff() > apart)).fill_null(True)

@@ -56,6 +56,7 @@ class Straggler(MinuteDetector):
             "link_troubled": pl.col("strain") == "link",
             "busy_high": upper_median(busy),
             "busy_low": lower_median(busy),
+            "usually_busy": upper_median(pl.when("member").then("long_utilization")) >= _BUSY_PERCENT,
             "peer_clock": upper_median(clock),
             "peer_heat": lower_median(heat),
             "peer_power": across_job(power.median()),
@@ -86,9 +87,12 @@ class Straggler(MinuteDetector):
             & ~capped_alike,
             # Where half the GPUs are the busier, only heat says that they are the slow half.
             "peers_wait": in_step
-            & (busy >= _BUSY_PERCENT)
+            & (pl.min_horizontal(busy, "long_utilization") >= _BUSY_PERCENT)
             & (pl.when(hot).then(busy_low).otherwise(busy_high) <= _WAITING_RATIO * busy),
-            "lacks_input": in_step & (busy_high >= _BUSY_PERCENT) & (busy <= _WAITING_RATIO * busy_high),
+            "lacks_input": in_step
+            & pl.col("usually_busy")
+            & (busy_high >= _BUSY_PERCENT)
+            & (busy <= _WAITING_RATIO * busy_high),
             "lost_pace": pl.when(pl.col("sound_samples") >= 3)
             .then(1 - traffic * pl.col("sound_samples") / pl.col("sound_pace"))
             .fill_nan(None),

@@ -27,7 +27,7 @@ class Strain(MinuteDetector):
 
     kind = Kind.FAULT
     gathers_by = "node"
-    min_samples = 2
+    min_samples = 3
     tolerance = 5 * MINUTE
 
     after: Duration = 3 * MINUTE
@@ -45,10 +45,8 @@ class Strain(MinuteDetector):
                 .otherwise(window_sum(amount, RECENT_MINUTES))
             )
 
-        def sustained_rate(errors: pl.Expr) -> pl.Expr:
-            return pl.when(recent(errors > 0) >= 2).then(recent(errors) * MINUTE / recent(pl.col("seen")))
-
-        return [{f"{name}_per_minute": sustained_rate(pl.col(name)) for name in _RATES}]
+        minutes = recent(pl.col("seen")) / MINUTE
+        return [{f"{name}_per_minute": recent(pl.col(name)) / minutes for name in _RATES}]
 
     def symptom(self) -> Symptom:
         rates = {name: pl.col(f"{name}_per_minute") for name in _RATES}
@@ -66,9 +64,10 @@ class Strain(MinuteDetector):
         return Symptom(
             cause=pl.when((pl.col("down") == 0) & (pl.col("flagged") == 0)).then(cause),
             sign=sign,
+            samples=pl.when(sign.is_in(_RATES)).then(pl.sum_horizontal(_RATES).sign()).otherwise("samples"),
             severity=severity(sign == "power_brake", Severity.CRITICAL, Severity.WARNING),
             evidence={
-                **{f"{name}_per_minute": rate for name, rate in rates.items()},
+                **{f"{name}_per_minute": pl.when(rate > 0).then(rate) for name, rate in rates.items()},
                 "sm_clock_mhz": pl.col("sm_clock"),
                 "pcie_lanes": pl.col("lanes"),
             },

@@ -53,7 +53,7 @@ def _learn_power(timeline: Timeline) -> None:
         peak_with_traffic=pl.when("traffic").then(power),
     )
     timeline.accumulate(GPU.peak, below_ceiling=pl.when(load == 0).then(_CEILING_WATTS - power))
-    timeline.accumulate(TENURE.latest, resting_power=pl.when((load == 0) & pl.col("holding")).then(power))
+    timeline.accumulate(GPU.latest, resting_power=pl.when((load == 0) & pl.col("holding")).then(power))
 
 
 def _near_rest() -> pl.Expr:
