@@ -62,17 +62,23 @@ def split(minutes: pl.LazyFrame) -> pl.LazyFrame:
     )
 
 
-def fault_costs(minutes: pl.DataFrame) -> pl.DataFrame:
+def fault_costs(minutes: pl.LazyFrame) -> pl.DataFrame:
     """`end`, `id` and `lost` for each faulty GPU and minute, with its share of what its peers lost."""
     down = pl.col("down") > 0
     lost = across_job(pl.col("faulted").sum() // down.sum())
-    return minutes.filter("job_down").with_columns(lost=lost).filter(down).select("end", "id", "lost")
+    return (
+        minutes.filter("job_down")
+        .with_columns(lost=lost)
+        .filter(down)
+        .select("end", "id", "lost")
+        .collect(engine="in-memory")
+    )
 
 
 def settle(
-    pending: Pending, minutes: pl.DataFrame, claims: list[pl.DataFrame], spells: pl.DataFrame
+    pending: Pending, minutes: pl.LazyFrame, claims: list[pl.DataFrame], spells: pl.DataFrame
 ) -> tuple[Pending, pl.DataFrame]:
-    rows = minutes.select(*_MINUTE, "time", "job", *_SPLIT)
+    rows = minutes.select(*_MINUTE, "time", "job", *_SPLIT).collect(engine="in-memory")
     rows = pl.concat([pending.minutes, rows], how="diagonal")
     claimed = _judge(pl.concat([pending.claims, *claims]), spells)
 

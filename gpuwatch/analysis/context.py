@@ -26,8 +26,11 @@ def window_sum(amount: pl.Expr, minutes: int) -> pl.Expr:
 def window_mean(value: pl.Expr, minutes: int) -> pl.Expr:
     """The mean over the last `minutes`, leaving out the job's start-up."""
     weight = pl.when(value.is_not_null() & pl.col("job_begun")).then("seen")
-    mean = window_sum(value * _PRECISION * weight, minutes) / window_sum(weight, minutes) / _PRECISION
-    return mean.fill_nan(None)
+    return (
+        window_sum(value * _PRECISION * weight, minutes)
+        / window_sum(weight, minutes).replace(0, None)
+        / _PRECISION
+    )
 
 
 def upper_median(value: pl.Expr) -> pl.Expr:

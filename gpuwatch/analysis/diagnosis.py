@@ -21,7 +21,7 @@ time = pl.col("time")
 
 @dataclass(frozen=True)
 class Diagnosis:
-    minutes: pl.DataFrame
+    minutes: pl.LazyFrame
     moments: list[pl.DataFrame]
     claims: list[pl.DataFrame]
 
@@ -41,13 +41,14 @@ def diagnose(minutes: pl.DataFrame, opened: int, detectors: Detectors) -> Diagno
             pl.when(detector.enabled).then(symptom.cause).alias(name), after.alias(f"{name}_after")
         )
         symptoms[name] = detector, symptom
-    judged = frame.filter(time >= opened).collect(engine="in-memory")
+    judged = frame.collect(engine="in-memory").lazy().filter(time >= opened)
 
     diagnosis = Diagnosis(judged, [], [])
     for rank, (name, (detector, symptom)) in enumerate(symptoms.items()):
-        if judged[name].null_count() == len(judged):
+        crews = judged.filter(found(name)).select("crew").collect(engine="in-memory").to_series()
+        if crews.is_empty():
             continue
-        costs = _costs(judged, name, detector, symptom)
+        costs = _costs(judged.filter(pl.col("crew").is_in(crews.implode())), name, detector, symptom)
         diagnosis.moments.append(_moments(costs, name, detector, symptom))
         if detector.state:
             claims = costs.filter("charged").with_columns(
@@ -62,12 +63,10 @@ def diagnose(minutes: pl.DataFrame, opened: int, detectors: Detectors) -> Diagno
     return diagnosis
 
 
-def _costs(judged: pl.DataFrame, name: str, detector: MinuteDetector, symptom: Symptom) -> pl.LazyFrame:
-    """The rows of the jobs with this symptom, and what it costs each."""
+def _costs(affected: pl.LazyFrame, name: str, detector: MinuteDetector, symptom: Symptom) -> pl.LazyFrame:
+    """What the symptom costs each GPU of the jobs that have it."""
     named, productive = found(name), pl.col("productive")
-    affected = judged.filter(
-        pl.col("crew").is_in(judged.select(pl.col("crew").filter(named))["crew"].implode())
-    )
+
     useful = pl.lit(0) if symptom.useful is None else symptom.useful.fill_nan(None).fill_null(productive)
     cost = (
         productive
@@ -75,15 +74,13 @@ def _costs(judged: pl.DataFrame, name: str, detector: MinuteDetector, symptom: S
         + (pl.col("starting") + pl.col("stalled")) * int(detector.takes_pauses)
     )
     whole_job = detector.costs_whole_job
-    return (
-        affected.lazy()
-        .with_columns(useful=useful.cast(pl.Int64), charged=named | (pl.col("member") & whole_job))
-        .with_columns(
-            lost=across_job((cost * pl.col("charged")).sum() // named.sum()) if whole_job else cost,
-            witness=pl.when(named)
-            .then("id")
-            .otherwise(across_job(pl.col("id").filter(named).sort_by(pl.col("gpu").filter(named)).first())),
-        )
+    return affected.with_columns(
+        useful=useful.cast(pl.Int64), charged=named | (pl.col("member") & whole_job)
+    ).with_columns(
+        lost=across_job((cost * pl.col("charged")).sum() // named.sum()) if whole_job else cost,
+        witness=pl.when(named)
+        .then("id")
+        .otherwise(across_job(pl.col("id").filter(named).sort_by(pl.col("gpu").filter(named)).first())),
     )
 
 

@@ -16,6 +16,7 @@ from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.diagnosis import diagnose
 from gpuwatch.analysis.inventory import INVENTORY, look_up, number, register
 from gpuwatch.analysis.minutes import summarise
+from gpuwatch.analysis.runs import by_gpu_and
 from gpuwatch.analysis.samples.classify import SIGNALS_READ, classify, still_needed
 from gpuwatch.analysis.samples.owners import attach_owners
 from gpuwatch.analysis.spells import Spell
@@ -166,9 +167,7 @@ def _judge_minutes(state: EngineState, closed: int, detectors: Detectors, result
     if closed <= state.closed or state.samples.is_empty():
         return state
     new = add_crews(summarise(state.samples, state.closed, closed), state.inventory)
-    minutes = (
-        pl.concat([state.minutes, new], how="diagonal").sort("id", "start") if len(state.minutes) else new
-    )
+    minutes = by_gpu_and(pl.concat([state.minutes, new], how="diagonal", rechunk=True), "start")
     diagnosis = diagnose(minutes, state.closed, detectors)
     tracked = spells.track(state.minute_spells, diagnosis.moments, new, closed)
     pending, settled = accounts.settle(state.pending, diagnosis.minutes, diagnosis.claims, tracked)

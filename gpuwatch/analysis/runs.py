@@ -4,11 +4,13 @@ The frames are sorted by GPU and time, so these work on whole columns with no gr
 same for one GPU over a year as for a fleet over one tick. Sums are integers, and so are exact.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
 _PEAK_LIMIT = 2**32
+_TIME_LIMIT = 2**42  # the year 2109
 _ROW = pl.int_range(pl.len())
 
 
@@ -16,6 +18,11 @@ def changes(*columns: str) -> pl.Expr:
     """True on the first row, and wherever one of the columns differs from the row above."""
     differs = [pl.col(name).ne_missing(pl.col(name).shift()) for name in columns]
     return pl.any_horizontal(_ROW == 0, *differs)
+
+
+def by_gpu_and(rows: pl.DataFrame, time: str) -> pl.DataFrame:
+    """Sorted by `id` and that column. One key sorts far faster than two."""
+    return rows[(rows["id"].cast(pl.Int64) * _TIME_LIMIT + rows[time]).arg_sort()]
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,20 @@ class Runs:
 
     def total(self, value: pl.Expr, rows: int | None = None) -> pl.Expr:
         """The sum so far, or that of the last `rows` rows."""
-        whole = value.cast(pl.Int64).fill_null(0)
-        running = whole.cum_sum()
         start = self.first_row if rows is None else pl.max_horizontal(self.first_row, _ROW - (rows - 1))
-        return running - running.shift(fill_value=0).gather(start)
+        return pl.map_batches([value.cast(pl.Int64), start], _sum_from, pl.Int64)
 
     def peak(self, value: pl.Expr) -> pl.Expr:
         """The largest so far, of whole numbers from 0 to 2**32."""
-        floor = self.starts.cast(pl.Int64).cum_sum() * _PEAK_LIMIT
+        floor = self.first_row * _PEAK_LIMIT
         return (value.cast(pl.Int64).fill_null(0).clip(0, _PEAK_LIMIT - 1) + floor).cum_max() - floor
+
+
+def _sum_from(columns: Sequence[pl.Series]) -> pl.Series:
+    """As an expression, polars would work out the running sum twice, and even for a signal that is absent."""
+    amounts, start = columns
+    values = amounts.fill_null(0).to_numpy()
+    if not values.any():
+        return pl.Series(values)
+    running = values.cumsum()
+    return pl.Series(running - (running - values)[start.to_numpy()])

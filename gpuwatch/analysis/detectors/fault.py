@@ -74,14 +74,10 @@ class Fault(Detector):
     def moments(self, samples: pl.DataFrame, xids: pl.DataFrame) -> pl.DataFrame:
         """`xids` has the sign, cause and severity of each Xid that is new at a sample."""
         standing = pl.when("off_bus").then(OFF_BUS).when(pl.col("standing") > 0).then("standing")
-        fresh = (
-            samples.lazy()
-            .filter(~pl.col("carried"))
-            .select(
-                *_CONTEXT, *(sign.holds.alias(f"is_{name}") for name, sign in _SIGNS.items()), xid=standing
-            )
+        holds = {f"is_{name}": sign.holds for name, sign in _SIGNS.items()}
+        marked = samples.select(*_CONTEXT, "carried", **holds, xid=standing).filter(
+            ~pl.col("carried") & pl.any_horizontal(*holds, pl.col("xid") > 0)
         )
-        marked = fresh.filter(pl.any_horizontal("^is_.*$", pl.col("xid") > 0)).collect(engine="in-memory")
         signs = [
             marked.filter(f"is_{name}").with_columns(
                 sign=pl.lit(name),

@@ -2,6 +2,7 @@ import polars as pl
 
 from gpuwatch.analysis.context import across_job, lower_median
 from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.analysis.detectors.unused_gpus import IN_USE
 from gpuwatch.model.finding import Kind
 from gpuwatch.model.settings import Duration
 from gpuwatch.model.states import State
@@ -29,11 +30,17 @@ class Overload(MinuteDetector):
     ratio: float = 2.5
     """How many times busier than its peers the GPU must be."""
 
+    def measures(self) -> list[dict[str, pl.Expr]]:
+        return [
+            {
+                "peer_utilization": lower_median(pl.when(IN_USE).then("recent_utilization")),
+                "peer_memory": lower_median(pl.when(IN_USE).then("memory_used")),
+            }
+        ]
+
     def symptom(self) -> Symptom:
-        utilization, memory = pl.col("recent_utilization"), pl.col("memory_used")
-        in_use = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
-        peers = lower_median(pl.when(in_use).then(utilization))
-        peers_memory = lower_median(pl.when(in_use).then(memory))
+        utilization, peers = pl.col("recent_utilization"), pl.col("peer_utilization")
+        memory, peers_memory = pl.col("memory_used"), pl.col("peer_memory")
         overloaded = (
             pl.col("judged")
             & (utilization >= _PINNED_PERCENT)

@@ -2,6 +2,7 @@ import polars as pl
 
 from gpuwatch.analysis.context import across_job
 from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of, found
+from gpuwatch.analysis.detectors.unused_gpus import IN_USE
 from gpuwatch.model.finding import Kind
 from gpuwatch.model.settings import Duration, Share
 from gpuwatch.model.states import State
@@ -29,14 +30,14 @@ class Starved(MinuteDetector):
     """The job's mean utilisation."""
 
     def symptom(self) -> Symptom:
-        in_use = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
-        recent, long = (pl.when(in_use).then(name) for name in ("recent_utilization", "long_utilization"))
+
+        recent, long = (pl.when(IN_USE).then(name) for name in ("recent_utilization", "long_utilization"))
         # The short window sees it begin, and the long one rides out a lucky run of samples.
         mean = pl.min_horizontal(across_job(recent.mean()), across_job(long.mean()))
         busiest = pl.min_horizontal(across_job(recent.max()), across_job(long.max()))
         starved = (
             pl.col("judged")
-            & in_use
+            & IN_USE
             & ~pl.col("shared")
             & (mean < 100 * self.below)
             & (busiest < 200 * self.below)

@@ -10,6 +10,9 @@ from gpuwatch.model.time import MINUTE
 _JOB_STILL_GOING = 30 * MINUTE
 _JOB_AT_WORK = 5 * MINUTE
 
+# For the detectors that follow. A GPU that has worked and is quiet for now still counts.
+IN_USE = pl.col("member") & ~(found("unused_gpus") & ~pl.col("begun"))
+
 
 class UnusedGpus(MinuteDetector):
     """Some of a job's GPUs show no activity while others work.

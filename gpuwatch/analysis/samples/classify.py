@@ -1,5 +1,7 @@
 """Runs the stages in order; each adds columns that the later ones use."""
 
+from functools import cache
+
 import polars as pl
 
 from gpuwatch.analysis.runs import Runs, changes
@@ -9,7 +11,7 @@ from gpuwatch.analysis.samples.health import add_health, add_liveness
 from gpuwatch.analysis.samples.pauses import add_pauses
 from gpuwatch.analysis.samples.spin import add_spin
 from gpuwatch.analysis.samples.tenure import add_tenure
-from gpuwatch.analysis.samples.timeline import Timeline
+from gpuwatch.analysis.samples.timeline import Timeline, in_order
 from gpuwatch.analysis.samples.timing import add_timing
 
 _STAGES = (
@@ -59,7 +61,13 @@ SIGNALS_READ = (
 
 def classify(carried: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
     """The carried rows and the new ones, by GPU and time. `next_time` is null on each GPU's last."""
-    timeline = Timeline(carried, samples, SIGNALS_READ)
+    rows = _recipe(resumes=not carried.is_empty()).apply(in_order(carried, samples, SIGNALS_READ))
+    return rows.with_columns(next_time=Runs(changes("id")).next(pl.col("time")))
+
+
+@cache
+def _recipe(resumes: bool) -> Timeline:
+    timeline = Timeline(resumes)
     for stage in _STAGES:
         stage(timeline)
     timeline.add(
@@ -67,7 +75,7 @@ def classify(carried: pl.DataFrame, samples: pl.DataFrame) -> pl.DataFrame:
         written_mb_per_s=rate("job_written_bytes") / 1e6,
         network_mb_per_s=rate("network_bytes") / 1e6,
     )
-    return timeline.collect().with_columns(next_time=Runs(changes("id")).next(pl.col("time")))
+    return timeline
 
 
 def still_needed(samples: pl.DataFrame, closed: int) -> pl.DataFrame:
