@@ -5,7 +5,6 @@ import logging
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from gpuwatch.actuators.command import run_command
@@ -14,7 +13,7 @@ from gpuwatch.config import Config
 from gpuwatch.control.guards import Situation, objection
 from gpuwatch.control.ledger import Ledger
 from gpuwatch.control.proposal import Proposal
-from gpuwatch.model.finding import Finding, Kind
+from gpuwatch.model.finding import Finding
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -31,7 +30,10 @@ class Controller:
         self._running: set[asyncio.Task[None]] = set()
 
     async def review(self, open_findings: Sequence[Finding], reporting_nodes: Set[str]) -> None:
-        """Start each step that is due and passes the guards. It does not wait for them."""
+        """Start each step that is due and passes the guards. It does not wait for them.
+
+        Each finding must name only the GPUs that are affected now.
+        """
         situation = Situation(self._clock(), reporting_nodes, self._config.guards.caps, self._ledger)
         try:
             approved = await self._in_ledger_thread(self._decide, open_findings, situation)
@@ -59,7 +61,7 @@ class Controller:
         approved = []
         with self._ledger.transaction():
             for finding in sorted(findings, key=lambda finding: finding.detected_at):
-                for proposal in self._proposals(_without_guessed_job(finding)):
+                for proposal in self._proposals(finding):
                     result = objection(proposal, situation)
                     if result is None:
                         entry = self._ledger.record(
@@ -88,10 +90,3 @@ class Controller:
 
     async def _in_ledger_thread(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._ledger_thread, function, *arguments)
-
-
-def _without_guessed_job(finding: Finding) -> Finding:
-    """A fault is about the GPU, whoever runs on it. A guessed job is withheld, so that nothing acts on it."""
-    if finding.kind is Kind.FAULT and finding.job_inferred:
-        return replace(finding, job=None, job_inferred=False)
-    return finding

@@ -32,6 +32,12 @@ def never_on_missing_data(proposal: Proposal, situation: Situation) -> Result | 
     return None
 
 
+def only_while_it_lasts(proposal: Proposal, situation: Situation) -> Result | None:
+    if not proposal.finding.gpus:
+        return Result(Status.REFUSED, "the latest data does not show the trouble")
+    return None
+
+
 def never_an_inferred_job(proposal: Proposal, situation: Situation) -> Result | None:
     if proposal.finding.job_inferred:
         return Result(Status.REFUSED, "the job is a guess from the telemetry")
@@ -59,6 +65,7 @@ def not_a_dry_run(proposal: Proposal, situation: Situation) -> Result | None:
 GUARDS: tuple[Callable[[Proposal, Situation], Result | None], ...] = (
     once_per_finding,
     never_on_missing_data,
+    only_while_it_lasts,
     never_an_inferred_job,
     within_the_caps,
     not_a_dry_run,

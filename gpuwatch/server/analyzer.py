@@ -17,6 +17,7 @@ from gpuwatch.notify.notifier import Notifier
 from gpuwatch.server import clock
 from gpuwatch.server.board import Board
 from gpuwatch.server.intake import Intake
+from gpuwatch.server.present import at_present
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ class Analyzer:
         self.board.ticked_at = clock.now()
         if outcome.minutes.height:
             self._minutes.put_nowait(outcome.minutes)
-        await self.controller.review(list(self.board.open.values()), buffer.reporting_nodes())
+        present = await asyncio.to_thread(at_present, list(self.board.open.values()), self._state, buffer)
+        await self.controller.review(present, buffer.reporting_nodes())
 
     async def _watch_for_anomalies(self) -> None:
         """Apart from the tick, because fitting a model takes seconds."""

@@ -71,6 +71,7 @@ def test_other_findings_are_left_alone(site, match):
     ("finding", "nodes", "reason"),
     [
         (a_finding(kind=Kind.IDLE, job_inferred=True), ["n07"], "guess"),
+        (a_finding(gpus=()), ["n07"], "does not show"),
         (a_finding(kind=Kind.BLIND), ["n07"], "no current data"),
         (a_finding(kind=Kind.IDLE), ["n08"], "no current data"),
     ],
@@ -79,11 +80,6 @@ def test_a_refusal_is_recorded_once_with_its_reason(site, mode, finding, nodes, 
     assert site.review(finding, nodes=nodes, mode=mode) == ["refused"]
     assert reason in site.entries[0]["detail"]
     assert not site.received()
-
-
-def test_a_faulty_gpu_is_acted_on_but_its_guessed_job_is_withheld(site):
-    assert site.review(a_finding(job_inferred=True)) == ["succeeded"]
-    assert site.received()[0]["job"] is None
 
 
 def test_a_storm_stops_at_the_hourly_cap_and_then_at_the_daily_one(site):

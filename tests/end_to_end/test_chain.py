@@ -86,7 +86,8 @@ def test_a_fault_travels_from_the_driver_to_chat_and_a_command(tmp_path, host, n
     assert (finding["cause"], finding["job"], finding["evidence"]["xids"]) == ("off_bus", "pid-500@n1", [79])
     assert [(gpu["index"], gpu["uuid"]) for gpu in finding["gpus"]] == [(1, nvml.gpus[1].id)]
     assert [text.split(" on ")[0] for text in chat.texts()] == ["CRITICAL: fault (off_bus)"]
-    assert json.loads((tmp_path / "drained").read_text())["id"] == finding["id"]
+    given = json.loads((tmp_path / "drained").read_text())
+    assert all(given[key] == finding[key] for key in ("id", "job", "gpus"))
     assert not (tmp_path / "rehearsed").exists()
     assert not any(secret in analyzer.output() for secret in (TOKEN, "s3cret", "Traceback"))
 

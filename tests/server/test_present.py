@@ -1,0 +1,55 @@
+"""What a playbook is given of a finding that has outlasted part or all of its trouble."""
+
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.analysis.engine import EngineState, step
+from gpuwatch.ingest.live import ReorderBuffer
+from gpuwatch.model.finding import Kind
+from gpuwatch.model.time import MINUTE, SECOND
+from gpuwatch.server.present import at_present
+from gpuwatch.sim.behaviours import Hang, Idle, Phase, Unused
+from gpuwatch.sim.faults import OffBus, Silence, SlowClock
+from gpuwatch.sim.fleet import Fleet
+from gpuwatch.sim.job import Job
+
+ALL = range(4)
+
+
+def watch(kind, fleet, *minutes):
+    """At each of these times, the job and the GPUs that a playbook is given of the one open finding."""
+    buffer, state, seen = ReorderBuffer(fleet.start), EngineState(), []
+    for now in (fleet.start + round(minute * MINUTE) for minute in minutes):
+        buffer.add(fleet.telemetry(buffer.until, now), 0, now)
+        state, _ = step(state, buffer.release(now), now, Detectors())
+        (finding,) = (each for each in at_present(state.open_findings(), state, buffer) if each.kind is kind)
+        seen.append((finding.job, [gpu.index for gpu in finding.gpus]))
+    return seen
+
+
+def fleet(*episodes, end=999 * MINUTE, labelled=True):
+    return Fleet([Job("j", ALL, episodes=episodes, end=end)], size=4, step=15 * SECOND, labelled=labelled)
+
+
+def test_a_gpu_that_has_recovered_is_left_out():
+    story = fleet(Unused(0, 20 * MINUTE, ranks=[1]), Unused(ranks=[2]))
+    assert watch(Kind.IMBALANCE, story, 19, 23) == [("j", [1, 2]), ("j", [2])]
+
+
+def test_a_job_is_not_idle_once_one_of_its_gpus_works():
+    story = fleet(Idle(5 * MINUTE), Phase(40 * MINUTE), Unused(40 * MINUTE, ranks=[1, 2, 3]))
+    assert watch(Kind.IDLE, story, 39, 43) == [("j", [0, 1, 2, 3]), ("j", [])]
+
+
+def test_a_job_that_got_well_while_its_node_was_silent_is_left_alone_when_the_node_returns():
+    story = fleet(Hang(10 * MINUTE, 20 * MINUTE, ranks=[2]), Silence(16 * MINUTE, 30 * MINUTE, ranks=ALL))
+    assert watch(Kind.HANG, story, 15, 30.5) == [("j", [2]), ("j", [])]
+
+
+def test_a_finding_that_only_waits_to_clear_names_no_gpu():
+    story = fleet(SlowClock(10 * MINUTE, 30 * MINUTE, ranks=[1]))
+    assert watch(Kind.STRAGGLER, story, 29, 40) == [("j", [1]), ("j", [])]
+
+
+def test_a_fault_names_a_job_only_while_it_is_known_to_hold_the_gpu():
+    fault = OffBus(10 * MINUTE, ranks=[3])
+    assert watch(Kind.FAULT, fleet(fault, end=15 * MINUTE), 10.5, 14, 20) == [("j", [3])] * 2 + [(None, [3])]
+    assert watch(Kind.FAULT, fleet(fault, labelled=False), 14) == [(None, [3])]
