@@ -77,7 +77,7 @@ class Intake:
     def _order(self, inbox: list[tuple[Telemetry, int]], now: int) -> Telemetry:
         for telemetry, number in inbox:
             self.buffer.add(telemetry, number, now)
-        return self.buffer.release(now - self.lag)
+        return self.buffer.release(self.buffer.complete_until(now - self.lag))
 
     async def _poll(self, number: int, source: Polled) -> None:
         try:

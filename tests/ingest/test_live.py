@@ -2,9 +2,9 @@ import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuwatch.ingest.live import FURTHEST_AHEAD, SILENCE, ReorderBuffer
+from gpuwatch.ingest.live import FURTHEST_AHEAD, PATIENCE, SILENCE, ReorderBuffer
 from gpuwatch.model.telemetry import ALLOCATIONS, EVENTS, GPUS, SAMPLES, Telemetry
-from gpuwatch.model.time import DAY
+from gpuwatch.model.time import DAY, SECOND
 
 
 def batch(*times, gpu="a", node="n1", jobs=(), xid_at=None, **signals):
@@ -48,6 +48,30 @@ def test_late_repeated_and_far_future_samples_are_dropped_and_counted(caplog):
     assert times_in(buffer.release(DAY)) == [100]
     assert +buffer.dropped == {"late": 2, "ahead": 2, "duplicate": 1}
     assert caplog.text.count("dropping samples from 'n1'") == 1
+
+
+def late_samples(delays):
+    """Of a node whose readings, 15 s apart, take so many seconds to arrive, beside a prompt one."""
+    buffer, waiting = ReorderBuffer(until=0), list(enumerate(delays))
+    for second in range(0, 15 * len(delays) + 120, 5):
+        now = second * SECOND
+        buffer.add(batch(now, gpu="b", node="prompt"), 0, now)
+        while waiting and 15 * waiting[0][0] + waiting[0][1] <= second:
+            buffer.add(batch(15 * waiting.pop(0)[0] * SECOND), 0, now)
+        due = now - 10 * SECOND
+        buffer.release(buffer.complete_until(due))
+        assert buffer.until >= due - PATIENCE
+    assert buffer.until == due  # the node is gone, and is no longer waited for
+    return buffer.dropped["late"]
+
+
+def test_a_slow_node_is_waited_for_but_not_for_ever():
+    assert late_samples([0, 0, 50, 0, 0, 0, 25, 0]) == 0
+    assert late_samples([0, 0, 80, 0, 0, 0, 0, 0]) > 0
+
+
+def test_a_node_whose_clock_is_behind_loses_only_its_first_samples():
+    assert late_samples([40] * 12) == 2
 
 
 def test_an_event_is_released_at_once_with_its_gpu_and_owner():

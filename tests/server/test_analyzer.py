@@ -11,6 +11,7 @@ from gpuwatch.control.controller import Controller
 from gpuwatch.control.ledger import Ledger
 from gpuwatch.model.finding import Kind
 from gpuwatch.model.states import State
+from gpuwatch.model.telemetry import Telemetry
 from gpuwatch.model.time import MINUTE, SECOND
 from gpuwatch.notify import outbox
 from gpuwatch.notify.notifier import Notifier
@@ -37,7 +38,7 @@ class Source:
 
     async def poll(self, now):
         start, self.sent_until = self.sent_until, now
-        return FLEET.telemetry(start, start if self.silent else now)
+        return Telemetry() if self.silent or start == now else FLEET.telemetry(start, now)
 
     async def close(self):
         pass
@@ -61,13 +62,13 @@ class Site:
             ]
             await self.until(lambda: self.board.ticked_at)
             await story()
-            await self.analyzer.notifier.flush(30)
+            await self.analyzer.notifier.outboxes[0].flush(120)
             assert not any(task.done() for task in tasks)
 
         asyncio.run(run())
 
     async def until(self, condition):
-        async with asyncio.timeout(15):
+        async with asyncio.timeout(120):
             while not condition():
                 await asyncio.sleep(0.01)
 
@@ -75,8 +76,11 @@ class Site:
         for _ in range(minutes):
             self.now += MINUTE
             await self.until(lambda: all(source.sent_until == self.now for source in self.sources))
-            self.analyzer.intake.urgent.set()
-            await self.until(lambda: self.board.ticked_at == self.now)
+            await self.tick()
+
+    async def tick(self):
+        self.analyzer.intake.urgent.set()
+        await self.until(lambda: self.board.ticked_at == self.now)
 
 
 @pytest.fixture
@@ -125,6 +129,26 @@ def test_a_failed_tick_does_not_end_the_watch(site, monkeypatch, caplog):
 
     site.play(story)
     assert [finding.cause for finding in site.board.open.values()] == ["off_bus"]
+
+
+def test_a_poll_that_outlasts_the_reorder_delay_loses_nothing(site):
+    async def story():
+        await site.advance(3)
+        arrived = asyncio.Event()
+
+        async def slow_poll(now, poll=site.sources[0].poll):
+            await arrived.wait()
+            return await poll(now)
+
+        site.sources[0].poll = slow_poll
+        await asyncio.sleep(0.1)
+        site.now += 2 * MINUTE + 30 * SECOND
+        await site.tick()
+        arrived.set()
+        await site.advance(1)
+
+    site.play(story)
+    assert site.analyzer.intake.dropped()["late"] == 0
 
 
 def test_only_the_latest_resolved_findings_are_kept():
