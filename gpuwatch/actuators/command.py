@@ -12,6 +12,8 @@ from gpuwatch.actuators.result import Result, Status
 from gpuwatch.model.finding import Finding
 from gpuwatch.model.time import SECOND, format_duration
 
+_MAY_HOLD_THE_TOKEN = ("GPUWATCH_", "OTEL_")
+
 
 async def run_command(argv: Sequence[str], timeout: int, finding: Finding) -> Result:
     """No shell is involved, and nothing from the telemetry reaches the arguments or the environment."""
@@ -20,7 +22,9 @@ async def run_command(argv: Sequence[str], timeout: int, finding: Finding) -> Re
             *argv,
             stdin=asyncio.subprocess.PIPE,
             stdout=sys.stderr,
-            env={name: value for name, value in os.environ.items() if not name.startswith("GPUWATCH_")},
+            env={
+                name: value for name, value in os.environ.items() if not name.startswith(_MAY_HOLD_THE_TOKEN)
+            },
             start_new_session=True,
         )
     except (OSError, ValueError) as error:

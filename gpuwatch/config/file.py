@@ -1,5 +1,6 @@
 """Reads the config file. Its messages never quote a line, which may hold a secret."""
 
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -58,6 +59,8 @@ def _explain(problem: ErrorDetails) -> str:
     location = problem["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
     match problem["type"]:
+        case "extra_forbidden" if run_together := re.match("(.*?)[:=/]", key):
+            return f"{run_together[1]} should be followed by a colon and a space"
         case "extra_forbidden":
             known = _keys_at(location[:-1])
             close = get_close_matches(str(location[-1]), known, n=1)

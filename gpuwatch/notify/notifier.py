@@ -1,8 +1,6 @@
 """Decides what is news: a finding once, when it first matters, and again when it resolves."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from gpuwatch.config.schema import Receiver
 from gpuwatch.model.finding import Finding, Severity
@@ -25,13 +23,6 @@ class Notifier:
                 self._announced.discard(finding.id)
             for outbox in self.outboxes:
                 outbox.put(slack.message(finding, self._simulated))
-
-    async def flush(self, grace: float) -> None:
-        """Give waiting messages up to `grace` seconds to leave."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                for outbox in self.outboxes:
-                    await outbox.emptied()
 
     def _is_news(self, finding: Finding) -> bool:
         if finding.id in self._announced:

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from gpuwatch.config.schema import Receiver
+from gpuwatch.model.hosts import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,21 @@ class Outbox:
             self._queue.put_nowait(message)
 
     async def run(self) -> None:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(15), trust_env=True) as session:
+        use_proxy = not is_loopback(self._url)
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(15), trust_env=use_proxy) as session:
             while True:
                 delivered = await self._deliver(session, await self._queue.get())
                 self.results["sent" if delivered else "failed"] += 1
                 self._queue.task_done()
                 await asyncio.sleep(PAUSE)
 
-    async def emptied(self) -> None:
-        await self._queue.join()
+    async def flush(self, grace: float) -> None:
+        """Give waiting messages up to `grace` seconds to leave."""
+        try:
+            async with asyncio.timeout(grace):
+                await self._queue.join()
+        except TimeoutError:
+            log.error("receiver %s: messages that were still waiting are lost", self.name)
 
     async def _deliver(self, session: aiohttp.ClientSession, message: dict[str, Any]) -> bool:
         for attempt in range(ATTEMPTS):
@@ -59,9 +66,10 @@ class Outbox:
                         wait = max(wait, float(asked))
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 problem = type(error).__name__
-            wait = min(wait, LONGEST_WAIT)
-            log.warning("receiver %s: %s; trying again in %.0f s", self.name, problem, wait)
-            await asyncio.sleep(wait)
+            if attempt + 1 < ATTEMPTS:
+                wait = min(wait, LONGEST_WAIT)
+                log.warning("receiver %s: %s; trying again in %.0f s", self.name, problem, wait)
+                await asyncio.sleep(wait)
         log.error("receiver %s: %s; the message is given up", self.name, problem)
         return False
 

@@ -4,14 +4,13 @@ import hmac
 import os
 from base64 import b64decode
 from dataclasses import dataclass, field
-from ipaddress import ip_address
-from urllib.parse import urlsplit
 
 from aiohttp import hdrs, web
 
 from gpuwatch.config import Config
 from gpuwatch.config.schema import Mode
 from gpuwatch.model.errors import UserError
+from gpuwatch.model.hosts import is_loopback
 
 _SHORTEST_TOKEN = 16
 _MAKE_ONE = "set GPUWATCH_TOKEN, for example to the output of `openssl rand -hex 24`"
@@ -37,7 +36,7 @@ class Access:
                 text="Send the analyzer's GPUWATCH_TOKEN, as a bearer token or as the password.\n",
             )
         # A web page can point its own name at 127.0.0.1, but cannot choose the Host that the browser sends.
-        if not _names_loopback(request.host):
+        if not is_loopback(f"//{request.host}"):
             raise web.HTTPForbidden(text="Use localhost or 127.0.0.1 in the address, or send the token.\n")
 
 
@@ -64,11 +63,3 @@ def _presented(request: web.Request) -> bytes:
         return b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.encode()
     except ValueError:
         return b""
-
-
-def _names_loopback(host: str) -> bool:
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ip_address(name).is_loopback
-    except ValueError:
-        return False

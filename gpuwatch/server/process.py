@@ -59,13 +59,14 @@ async def _run_until_signalled(
     log.info("the page is at %s", listener.url)
 
     async with asyncio.TaskGroup() as tasks:
-        senders = [tasks.create_task(outbox.run()) for outbox in analyzer.notifier.outboxes]
+        outboxes = analyzer.notifier.outboxes
+        senders = [tasks.create_task(outbox.run()) for outbox in outboxes]
         workers = [tasks.create_task(work()) for work in (analyzer.run, *companions)]
         await signalled.wait()
         for task in workers:
             task.cancel()
         await asyncio.wait(workers)
         await runner.cleanup()
-        await asyncio.gather(analyzer.controller.close(GRACE), analyzer.notifier.flush(GRACE))
+        await asyncio.gather(analyzer.controller.close(GRACE), *(outbox.flush(GRACE) for outbox in outboxes))
         for task in senders:
             task.cancel()

@@ -47,7 +47,8 @@ def test_a_timeout_is_unknown_and_kills_the_commands_children_too(tmp_path):
     eventually(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
-def test_our_secrets_are_not_handed_on(monkeypatch):
-    monkeypatch.setenv("GPUWATCH_TOKEN", "s3cret")
-    assert run("printenv", "GPUWATCH_TOKEN").status is Status.FAILED
+@pytest.mark.parametrize("name", ["GPUWATCH_TOKEN", "OTEL_EXPORTER_OTLP_HEADERS"])
+def test_our_secrets_are_not_handed_on(monkeypatch, name):
+    monkeypatch.setenv(name, "s3cret")
+    assert run("printenv", name).status is Status.FAILED
     assert run("printenv", "PATH").status is Status.SUCCEEDED

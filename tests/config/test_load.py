@@ -85,6 +85,12 @@ def test_a_message_never_quotes_a_url(read, url):
     assert "s3cret" not in str(raised.value)
 
 
+def test_a_url_that_runs_into_its_key_is_not_quoted(read):
+    with pytest.raises(UserError, match=r"receivers\[0\]\.url should be followed by a colon") as raised:
+        read("receivers: [{name: a, url:https://hooks.example/s3cret}]")
+    assert "s3cret" not in str(raised.value)
+
+
 def test_the_examples_in_the_manual_load(read):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)
     whole, default_caps = map(read, examples)

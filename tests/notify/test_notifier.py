@@ -21,14 +21,14 @@ def _hurry(monkeypatch):
     monkeypatch.setattr(outbox, "ATTEMPTS", 4)
 
 
-def deliver(findings, *urls):
+def deliver(findings, *urls, grace=120):
     """Runs until the last receiver has nothing waiting, and gives its results."""
     notifier = Notifier([Receiver(name=f"r{number}", url=url) for number, url in enumerate(urls)])
 
     async def run():
         senders = [asyncio.create_task(each.run()) for each in notifier.outboxes]
         notifier.tell(findings)
-        await notifier.outboxes[-1].emptied()
+        await notifier.outboxes[-1].flush(grace)
         return senders
 
     asyncio.run(run())
@@ -71,6 +71,34 @@ def test_passing_failures_are_retried_in_order():
     with HttpStub(statuses=(503, 429, 500)) as hook:
         assert deliver([a_finding(), RESOLVED], hook.url) == {"sent": 2}
     assert [text.split(":")[0] for text in hook.texts()] == ["CRITICAL", "RESOLVED"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "least"), [("1", 1), ("9" * 400, 1.2), ("soon", 0)], ids=["1", "huge", "odd"]
+)
+def test_retry_after_is_honoured_up_to_a_limit(monkeypatch, asked, least):
+    monkeypatch.setattr(outbox, "LONGEST_WAIT", 1.2)
+    with HttpStub(statuses=(429,)) as hook:
+        hook.retry_after = asked
+        assert deliver([a_finding()], hook.url) == {"sent": 1}
+    refused, accepted = hook.posted_at
+    assert accepted - refused >= least
+
+
+def test_messages_that_a_shutdown_loses_are_logged(caplog):
+    with HttpStub(statuses=(429,)) as hook:
+        hook.retry_after = "200"
+        assert deliver([a_finding()], hook.url, grace=0.1) == {}
+    assert "r0: messages that were still waiting are lost" in caplog.text
+
+
+def test_a_proxy_is_used_but_never_for_loopback(monkeypatch):
+    with HttpStub() as proxy, HttpStub() as hook:
+        monkeypatch.setenv("http_proxy", f"http://{proxy.address}")
+        monkeypatch.setenv("no_proxy", "")
+        for url in (hook.url, "http://chat.invalid/hook"):
+            assert deliver([a_finding()], url) == {"sent": 1}
+    assert len(hook.messages) == len(proxy.messages) == 1
 
 
 def test_a_refused_message_is_given_up_and_the_next_is_sent(caplog):
