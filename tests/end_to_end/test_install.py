@@ -5,12 +5,24 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from importlib.metadata import files, requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.outside import ROOT, program
 from tests.support.processes import Server, fetch, run_gpuwatch
+
+PIP = sys.executable, "-m", "pip", "--disable-pip-version-check"
+# The commands import their modules late, so running two of them would miss most.
+IMPORT_EVERYTHING = """
+import gpuwatch, importlib, pkgutil
+for module in pkgutil.walk_packages(gpuwatch.__path__, "gpuwatch."):
+    module.name.endswith("__main__") or importlib.import_module(module.name)
+print(gpuwatch.__file__)
+"""
 
 
 def call(*argv, cwd=None):
@@ -23,7 +35,7 @@ def wheel(folder):
 
 
 def git_url(folder):
-    """Of a repository that holds the working tree as it stands, less what git ignores."""
+    """What pip builds from a repository of the working tree as it stands, less what git ignores."""
     git, repository = program("git"), folder / "repository"
     shutil.copytree(ROOT / "gpuwatch", repository / "gpuwatch")
     for file in filter(Path.is_file, ROOT.iterdir()):
@@ -32,28 +44,30 @@ def git_url(folder):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.test", "-c", "commit.gpgsign=false"
     for arguments in (["init", "--quiet"], ["add", "."], [*identity, "commit", "--message=Everything"]):
         call(git, *arguments, cwd=repository)
-    return f"git+{repository.as_uri()}"
+    url = f"git+{repository.as_uri()}"
+    call(*PIP, "wheel", "--no-index", "--no-build-isolation", "--no-deps", url, cwd=folder)
+    return next(folder.glob("*.whl"))
 
 
-def install(source, venv):
-    """Dependencies are borrowed from our own environment, so that the test needs no network."""
+def declared(requirements, extras=()):
+    """The names of these distributions, and of all that they need in turn."""
+    for each in map(Requirement, requirements):
+        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            yield each.name
+            yield from declared(requires(each.name) or (), each.extras)
+
+
+def install(wheel, venv):
+    """Only the declared dependencies are linked in, from our own environment, so no network is needed."""
     call(sys.executable, "-m", "venv", "--without-pip", venv)
     python = venv / "bin/python"
-    packages = call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
-    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    call(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-build-isolation",
-        "--ignore-installed",
-        "--no-deps",
-        source,
-        cwd=venv,
-    )
-    assert call(python, "-c", "import gpuwatch; print(gpuwatch.__file__)", cwd=venv).startswith(packages)
+    packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    entries = {file.parts[0] for name in set(declared(project["dependencies"])) for file in files(name)}
+    for entry in entries - {"..", "__pycache__"}:
+        (packages / entry).symlink_to(Path(sysconfig.get_path("purelib"), entry))
+    call(*PIP, "--python", python, "install", "--no-index", wheel, cwd=venv)
+    assert call(python, "-c", IMPORT_EVERYTHING, cwd=venv).startswith(str(packages))
     return [venv / "bin/gpuwatch"]
 
 
