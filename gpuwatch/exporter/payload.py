@@ -30,7 +30,7 @@ from gpuwatch.model.xids import XIDS
 
 Points = list[tuple[Mapping[str, Any], float]]
 
-_SCOPE = InstrumentationScope("gpuwatch")
+_SCOPE = InstrumentationScope(wire.SCOPE)
 # The conventions make these up-down counters.
 _LEVELS = {"hw.gpu.memory.usage", "hw.gpu.memory.limit", "hw.status"}
 

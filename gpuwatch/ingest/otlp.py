@@ -1,7 +1,8 @@
-"""Decodes what our exporters push, straight or by way of a collector. `model.wire` has the names."""
+"""Decodes what our exporters push, and other senders' `hw.*` metrics. `model.wire` has the names."""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from threading import Lock
 from typing import Any, TypeVar
 
 import polars as pl
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
-from opentelemetry.proto.metrics.v1.metrics_pb2 import NumberDataPoint
+from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric, NumberDataPoint
 
 from gpuwatch.model import wire
 from gpuwatch.model.signals import SIGNALS
@@ -20,6 +21,7 @@ Request = TypeVar("Request", bound=Message)
 Row = tuple[Any, ...]
 
 _NS_PER_MS = 1_000_000
+_ONE_READING_NS = 500 * _NS_PER_MS
 _REMEMBERED_RECORDS = 100_000
 _LONGEST_TEXT = 1024
 _SCALES = {signal.name: metric.scale for metric in wire.METRICS.values() for signal in metric.signals}
@@ -30,9 +32,13 @@ _SIGHTINGS = pl.Schema(
 
 
 class OtlpDecoder:
-    """`add_metrics` and `add_logs` take all of a request or, raising ValueError, none of it."""
+    """`add_metrics` and `add_logs` take all of a request or, raising ValueError, none of it.
+
+    Any thread may call them, since parsing a large JSON body takes seconds.
+    """
 
     def __init__(self) -> None:
+        self._lock = Lock()
         self._record_ids: dict[tuple[str, object], None] = {}
         self._clear()
 
@@ -42,19 +48,25 @@ class OtlpDecoder:
         readings = []
         for resource in _parse(ExportMetricsServiceRequest(), body, content_type).resource_metrics:
             node = _node(resource.resource.attributes)
-            for scope in resource.scope_metrics:
-                for metric in scope.metrics:
-                    points = metric.gauge.data_points or metric.sum.data_points
-                    if known := wire.METRICS.get(metric.name):
-                        readings.append((known, points))
-                    elif metric.name == wire.GPU_INFO:
-                        gpus += [_gpu(node, _attributes(point.attributes)) for point in points]
-                    elif metric.name == wire.OWNER:
-                        sightings += map(_sighting, points)
-        self._gpus.update((gpu[0], gpu) for gpu in gpus)
-        self._sightings += sightings
-        for known, points in readings:
-            self._add_points(known, points)
+            metrics = [
+                (each.name, _points(each)) for scope in resource.scope_metrics for each in scope.metrics
+            ]
+            # A collector may send the part of our push that describes its GPUs in another request.
+            in_our_scope = any(scope.scope.name == wire.SCOPE for scope in resource.scope_metrics)
+            if not (in_our_scope or wire.GPU_INFO in dict(metrics)):
+                gpus += _adopt(node, [(name, point) for name, points in metrics for point in points])
+            for name, points in metrics:
+                if known := wire.METRICS.get(name):
+                    readings.append((known, points))
+                elif name == wire.GPU_INFO:
+                    gpus += [_gpu(node, _attributes(point.attributes)) for point in points]
+                elif name == wire.OWNER:
+                    sightings += map(_sighting, points)
+        with self._lock:
+            self._gpus.update((gpu[0], gpu) for gpu in gpus)
+            self._sightings += sightings
+            for known, points in readings:
+                self._add_points(known, points)
 
     def add_logs(self, body: bytes, content_type: str) -> None:
         found = []
@@ -75,29 +87,31 @@ class OtlpDecoder:
                     record.body.string_value[:_LONGEST_TEXT],
                 )
                 found.append(((node, hash(attributes.get(wire.RECORD_ID, event))), gpu, event))
-        for key, gpu, event in found:
-            if key not in self._record_ids:
-                self._record_ids[key] = None
-                self._events.append(event)
-                if gpu:
-                    self._gpus.setdefault(gpu[0], gpu)
-        if len(self._record_ids) > _REMEMBERED_RECORDS:
-            self._record_ids = dict.fromkeys(list(self._record_ids)[-_REMEMBERED_RECORDS // 2 :])
+        with self._lock:
+            for key, gpu, event in found:
+                if key not in self._record_ids:
+                    self._record_ids[key] = None
+                    self._events.append(event)
+                    if gpu:
+                        self._gpus.setdefault(gpu[0], gpu)
+            if len(self._record_ids) > _REMEMBERED_RECORDS:
+                self._record_ids = dict.fromkeys(list(self._record_ids)[-_REMEMBERED_RECORDS // 2 :])
 
     def drain(self) -> Telemetry:
         """All that was added since the last drain."""
-        if not (self._gpus or self._events):
+        with self._lock:
+            telemetry = self._telemetry() if self._gpus or self._events else Telemetry()
             self._clear()
-            return Telemetry()
+        return telemetry
+
+    def _telemetry(self) -> Telemetry:
         samples = self._samples()
-        telemetry = Telemetry(
+        return Telemetry(
             gpus=pl.DataFrame(list(self._gpus.values()), GPUS, orient="row"),
             samples=samples,
             events=pl.DataFrame(self._events, EVENTS, orient="row"),
             allocations=_intervals(pl.DataFrame(self._sightings, _SIGHTINGS, orient="row"), samples),
         )
-        self._clear()
-        return telemetry
 
     def _clear(self) -> None:
         self._gpus: dict[str, Row] = {}
@@ -115,7 +129,9 @@ class OtlpDecoder:
             if len(pairs) == 1 and not shared:  # Most points, so it is worth not building a dict.
                 gpu = pairs[0].value.string_value
             else:
-                attributes = {pair.key: pair.value.string_value for pair in pairs}
+                attributes = {"hw.gpu.task": "general"} | {
+                    each.key: each.value.string_value for each in pairs
+                }
                 gpu = attributes.get(wire.GPU_ID, "")
                 if shared:
                     named = attributes.items()
@@ -126,7 +142,7 @@ class OtlpDecoder:
                 rows[point.time_unix_nano, gpu][column] = value
 
     def _samples(self) -> pl.DataFrame:
-        # MIG instances, and other people's hw.* metrics, have no GPU_INFO.
+        # MIG instances, and hardware other than GPUs, have hw.* metrics too.
         rows = {
             (time // _NS_PER_MS, gpu): row for (time, gpu), row in self._rows.items() if gpu in self._gpus
         }
@@ -134,6 +150,30 @@ class OtlpDecoder:
         present = [column.name for column in values if column.null_count() < len(column)]
         keys = pl.DataFrame(list(rows), SAMPLES, orient="row")
         return keys.hstack(values.select(map(_in_our_unit, present))) if present else keys
+
+
+def _points(metric: Metric) -> Iterable[NumberDataPoint]:
+    return metric.gauge.data_points or metric.sum.data_points
+
+
+def _adopt(node: str, points: list[tuple[str, NumberDataPoint]]) -> list[Row]:
+    """Find another sender's GPUs by their `hw.gpu.*` metrics, and rewrite its points to be like ours."""
+    gpus: dict[str, Row] = {}
+    began = 0
+    for name, point in sorted(points, key=lambda each: each[1].time_unix_nano):
+        # Some SDKs read the clock for each instrument, which would split a reading over several rows.
+        if point.time_unix_nano - began > _ONE_READING_NS:
+            began = point.time_unix_nano
+        point.time_unix_nano = began
+        for id_ in (pair.value for pair in point.attributes if pair.key == wire.GPU_ID):
+            given = id_.string_value
+            uuid = given if given.startswith("GPU-") else None
+            key = id_.string_value = uuid or f"{node}/{given}"  # An id such as "gpu0" is on every host.
+            if name.startswith("hw.gpu.") and not given.startswith("MIG-") and key not in gpus:
+                _required(given, wire.GPU_ID)
+                model = _optional(_attributes(point.attributes), wire.MODEL)
+                gpus[key] = key, _required(node, wire.NODE), None, uuid, model
+    return list(gpus.values())
 
 
 def _in_our_unit(name: str) -> pl.Expr:
@@ -179,6 +219,10 @@ def _required(value: object, name: str) -> str:
     return value
 
 
+def _optional(attributes: dict[str, str | int], name: str) -> str | None:
+    return _required(attributes[name], name) if attributes.get(name) else None
+
+
 def _integer(attributes: dict[str, str | int], name: str) -> int:
     value = attributes.get(name)
     if not isinstance(value, int) or not 0 <= value < 2**31:
@@ -187,9 +231,7 @@ def _integer(attributes: dict[str, str | int], name: str) -> int:
 
 
 def _gpu(node: str, attributes: dict[str, str | int]) -> Row:
-    uuid, model = (
-        _required(attributes[name], name) if name in attributes else None for name in (wire.UUID, wire.MODEL)
-    )
+    uuid, model = _optional(attributes, wire.UUID), _optional(attributes, wire.MODEL)
     key = _required(attributes.get(wire.GPU_ID), wire.GPU_ID)
     return key, _required(node, wire.NODE), _integer(attributes, wire.INDEX), uuid, model
 

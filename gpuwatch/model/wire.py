@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from gpuwatch.model.signals import MIB, SIGNALS, Signal
 
+SCOPE = "gpuwatch"
 NODE = "host.name"
 GPU_ID = "hw.id"
 

@@ -6,6 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.resources import Resource
 
 from gpuwatch.exporter.payload import Payloads
 from gpuwatch.exporter.snapshot import Identity, Instance, Owner, Reading, Snapshot
@@ -141,3 +144,31 @@ def test_a_damaged_request_is_refused_or_drains_cleanly(place, byte):
         decoder.add_metrics(VALID[:place] + bytes([byte]) + VALID[place + 1 :], PROTOBUF)
     telemetry = decoder.drain()
     assert set(telemetry.samples["gpu"]) <= set(telemetry.gpus["gpu"])
+
+
+def stock_request(host):
+    """What an SDK's own instruments send, with a clock that moves on between them."""
+    reader = InMemoryMetricReader()
+    meter = MeterProvider([reader], Resource({wire.NODE: host}), shutdown_on_exit=False).get_meter("theirs")
+    for gpu in ("gpu0", f"GPU-{host}", "MIG-a"):
+        meter.create_gauge("hw.gpu.utilization").set(0.5, {"hw.id": gpu, "hw.model": "L4"})
+    for part in ("gpu0", "cpu0"):
+        meter.create_gauge("hw.power").set(70, {"hw.id": part})
+    message = encode_metrics(reader.get_metrics_data())
+    for place, metric in enumerate(metrics_of(message)):
+        for point in metric.gauge.data_points:
+            point.time_unix_nano = (100_000 + 3 * place) * 10**6
+    return message
+
+
+def test_another_senders_hardware_metrics():
+    telemetry = decode(stock_request("a"), stock_request("b"))
+    assert telemetry.gpus.filter(node="a").rows() == [
+        ("a/gpu0", "a", None, None, "L4"),
+        ("GPU-a", "a", None, "GPU-a", "L4"),
+    ]
+    assert telemetry.samples.rows() == [
+        row
+        for host in "ab"
+        for row in [(100_000, f"{host}/gpu0", 50, 70), (100_000, f"GPU-{host}", 50, None)]
+    ]
