@@ -1,12 +1,14 @@
 """Pushes over OTLP/HTTP through the SDK's exporters, which read the OTEL_EXPORTER_OTLP_* variables."""
 
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from threading import Condition, Thread
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from google.protobuf.message import DecodeError
@@ -23,15 +25,18 @@ log = logging.getLogger(__name__)
 
 BACKLOG = 80
 _RETRIED = {429, 502, 503, 504}
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
 class _Channel:
     """Tells an outage, which is worth waiting out, from a refusal. The SDK reports both as one failure."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, kind: str, url: str) -> None:
         self._kind = kind
         self._response: requests.Response | None = None
         self.session = requests.Session()
+        # A proxy cannot reach our loopback, and would see the token.
+        self.session.trust_env = not _LOOPBACK.fullmatch(urlsplit(url).hostname or "")
         self.session.hooks["response"].append(lambda response, **_: setattr(self, "_response", response))
         self.health = Health(None, 0)
         self.refused = 0
@@ -107,7 +112,7 @@ class Pusher:
         return {"push_backlog": len(self._backlog), "push_dropped_total": dropped}
 
     def _start(self, kind: str, exporter_class: Any, url: str, push: Callable[[_Channel, Any], None]) -> None:
-        channel = self._channels[kind] = _Channel(kind)
+        channel = self._channels[kind] = _Channel(kind, url)
         exporter = exporter_class(url, session=channel.session)
         Thread(target=push, args=(channel, exporter), daemon=True).start()
 

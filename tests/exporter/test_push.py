@@ -17,6 +17,7 @@ from gpuwatch.exporter.snapshot import Identity, Owner, Reading, Snapshot
 from gpuwatch.model.errors import UserError
 from tests.support.node import eventually
 from tests.support.outside import free_port, program
+from tests.support.receiver import Receiver
 
 
 @pytest.fixture
@@ -132,3 +133,10 @@ def test_the_exporter_imports_nothing_heavy():
     script = "import sys, gpuwatch.cli.exporter, gpuwatch.exporter.push; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"polars", "numpy", "pydantic", "aiohttp", "grpc", "pynvml", "rich"}
+
+
+def test_loopback_goes_past_a_proxy(receiver, start, stack):
+    proxy = stack.enter_context(Receiver())
+    start("--otlp-endpoint", receiver.url, http_proxy=proxy.url, no_proxy="", NO_PROXY="")
+    eventually(lambda: receiver.requests or proxy.requests)
+    assert proxy.requests == []
