@@ -35,6 +35,13 @@ def test_both_sources_are_merged(host):
     assert xids.wait_for_unsent()[0].text == xid(31)
 
 
+def test_a_users_file_name_is_no_xid(host):
+    xids = journal(host)
+    crash = f"[77]: segfault at 0 ip 0000561 sp 00007ff error 4 in {xid(79)}[561+1000]"
+    host.log("a.out" + crash, "NVRM: Xid (0000" + crash, xid(31))
+    assert eventually(lambda: counts(xids)) == {31: 1}
+
+
 def test_a_real_log_of_a_fall_off_the_bus(host):
     xids = journal(host)
     lines = data("samples/kernel/xid-79-with-sxid.log").read_text().splitlines()
