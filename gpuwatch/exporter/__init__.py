@@ -2,7 +2,7 @@
 
 
 def driver_problem() -> str | None:
-    """Why NVML is unusable on this machine, in a sentence, or None if it works."""
+    """Why NVML is unusable on this machine, in a sentence. None if it works, if only to report faults."""
     # Imported late, because the NVML process loads this package too.
     from gpuwatch.exporter.session import Session
 
@@ -11,6 +11,7 @@ def driver_problem() -> str | None:
         answer = session.read()
         while answer.get("starting"):
             answer = session.read()
-        return answer.get("problem")
+        statuses = {gpu["status"] for gpu in answer.get("gpus", ())}
+        return None if statuses - {"unreadable"} else str(answer["problem"])
     finally:
         session.close()

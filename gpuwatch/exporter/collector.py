@@ -88,9 +88,9 @@ class Collector:
             if not reading.values.get("up"):
                 continue
             reading.values |= node_values
-            _fill(reading.values, profiles.get((reading.gpu.uuid, None), {}))
+            _fill(reading.values, profiles.get((reading.gpu.key, None), {}))
             for instance in reading.instances:
-                _fill(instance.values, profiles.get((reading.gpu.uuid, instance.id), {}))
+                _fill(instance.values, profiles.get((reading.gpu.key, instance.id), {}))
 
         health = {"nvml": nvml, "nvml_events": self._events_health(), "kernel_log": self.xids.kernel_health}
         health |= {name: source.health for name, source in sources.items()}
@@ -114,11 +114,11 @@ class Collector:
         claims = [claim for _, claims in self._claims.values() for claim in claims]
         self._sources["processes"].start(readings, claims, self._holders)
         self._holders = self._sources["processes"].result() or {
-            each.gpu.uuid: self._attribution.without_processes(each.gpu.uuid, claims, self._holders)
+            each.gpu.key: self._attribution.without_processes(each.gpu.key, claims, self._holders)
             for each in readings
         }
         for place, reading in enumerate(readings):
-            holders = self._holders[reading.gpu.uuid]
+            holders = self._holders[reading.gpu.key]
             values = reading.values | holders.values if reading.values.get("up") else reading.values
             readings[place] = Reading(
                 reading.gpu, values, reading.instances, holders.processes, holders.owners
@@ -129,9 +129,8 @@ class Collector:
         return Health(None if listening else "No GPU sends Xid events.", 0)
 
     def _on_xid(self, event: XidEvent) -> None:
-        for gpu in self.driver.known if event.code == OFF_BUS and not event.switch else ():
-            if gpu.address == event.address:
-                self.driver.fell_off_bus(gpu.uuid)
+        if event.code == OFF_BUS and not event.switch:
+            self.driver.fell_off_bus(event.address)
 
     def _log_changes(self, health: dict[str, Health]) -> None:
         for name, now in health.items():

@@ -33,7 +33,7 @@ _REASONS = {
     "job_written": "needs one job on the GPU, and the right to read its /proc/PID/io",
     "fabric_": "not on an NVLink fabric",
     "vgpu_": "not a vGPU",
-    "xid": "neither the kernel log nor NVML's events can be read",
+    "xid": "needs the GPU's PCI address, and the kernel log or NVML's events",
 }
 _NOT_UNDER_MIG = ("utilization", "busy_seconds", "spinning_seconds")
 
@@ -73,8 +73,9 @@ class Doctor:
                 yield f"{index}: {outcome['status'].replace('_', ' ')} ({outcome['why']})"
                 continue
             gpu, values = readings[index].gpu, readings[index].values
-            driver = gpu.details.get("driver_version", "unknown")
-            yield f"{index}: {gpu.model}, {gpu.uuid}, /dev/nvidia{gpu.minor}, driver {driver}"
+            facts = [gpu.model or "unknown model", gpu.uuid or "no UUID, so it goes by its index"]
+            facts += [] if gpu.minor is None else [f"/dev/nvidia{gpu.minor}"]
+            yield f"{index}: {', '.join(facts)}, driver {gpu.details.get('driver_version', 'unknown')}"
             for instance in readings[index].instances:
                 yield f"   MIG instance {instance.id}: {instance.profile}"
             for owner in readings[index].owners:
@@ -90,22 +91,13 @@ class Doctor:
             yield f"{name}: {health.problem.rstrip('.')}.{cost}" if health.problem else f"{name}: ok"
 
     def missing(self) -> Iterator[str]:
-        grouped: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for name in SIGNALS:
-            for why, gpus in self._lacking(name).items():
-                grouped[gpus, why].append(name)
-        for (gpus, why), names in grouped.items():
-            yield f"{', '.join(names)} ({gpus}): {why}"
+        return self._explain({name: name for name in SIGNALS})
 
     def lost_in_swap(self) -> Iterator[str]:
         if not self._working:
             return
         lost = [f"{name}: gpuwatch does not have this field" for name in self._counters.unsupported]
-        for family in self._counters.families:
-            lost += [
-                f"{family.name} ({gpus}): {why}"
-                for why, gpus in self._lacking(family.signal or "xid").items()
-            ]
+        lost += self._explain({family.name: family.signal or "xid" for family in self._counters.families})
         yield f"Going by {self._counters_origin}: {'these would have no series.' if lost else 'nothing.'}"
         yield from lost
         if lost:
@@ -115,10 +107,10 @@ class Doctor:
         if self._smi_problem and self._working:
             yield self._smi_problem
             return
-        before = {reading.gpu.uuid: reading.values for reading in self._before.readings}
+        before = {reading.gpu.key: reading.values for reading in self._before.readings}
         for reading in self._working:
-            uuid = reading.gpu.uuid
-            comparisons = smi.compare(before.get(uuid, {}), self._theirs.get(uuid, {}), reading.values)
+            key = reading.gpu.key
+            comparisons = smi.compare(before.get(key, {}), self._theirs.get(key, {}), reading.values)
             agreed = sum(each.agrees for each in comparisons)
             yield f"GPU {reading.gpu.index}: {agreed} of {len(comparisons)} readings agree"
             for each in comparisons:
@@ -138,13 +130,24 @@ class Doctor:
         except (OSError, subprocess.SubprocessError, KeyError) as error:
             self._smi_problem = f"nvidia-smi failed ({type(error).__name__}), so nothing was compared."
 
+    def _explain(self, signals: dict[str, str]) -> Iterator[str]:
+        """A line for each reason why some are missing. `signals` are by the name to show."""
+        grouped: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for name, signal in signals.items():
+            for why, gpus in self._lacking(signal).items():
+                grouped[gpus, why].append(name)
+        for (gpus, why), names in grouped.items():
+            yield f"{', '.join(names)} ({gpus}): {why}"
+
     def _lacking(self, name: str) -> dict[str, str]:
         """Which GPUs lack a signal, by reason."""
         hears_xids = not all(self._after.sources[each].problem for each in _COSTS)
         indices: defaultdict[str, list[str]] = defaultdict(list)
         for reading in self._working:
             values = (reading.values, *(instance.values for instance in reading.instances))
-            if not (hears_xids if name == "xid" else any(name in each for each in values)):
+            if not (
+                hears_xids and reading.gpu.address if name == "xid" else any(name in each for each in values)
+            ):
                 indices[self._why(name, reading)].append(str(reading.gpu.index))
         everywhere = len(self._working)
         return {

@@ -15,6 +15,7 @@ from gpuwatch.exporter.state import State
 log = logging.getLogger(__name__)
 
 _LONGEST_RETRY = 60.0
+_SENSORS = frozenset({"utilization", "power", "temperature"})
 _FAULTS: dict[str, Values] = {
     "lost": {"up": 0},
     "stalled": {"driver_stalled": 1},
@@ -57,13 +58,13 @@ class Driver:
             self.known = [
                 each for each, _ in outcomes if each.uuid and (each.uuid in listed or self._is(each, "lost"))
             ]
-        faults = {uuid: status for uuid, status in self._statuses.items() if status == "lost"}
+        faults = {key: status for key, status in self._statuses.items() if status == "lost"}
         self._state.save(gpus=[asdict(each) for each in self.known], faults=faults)
         return readings
 
-    def fell_off_bus(self, uuid: str) -> None:
+    def fell_off_bus(self, address: str) -> None:
         """The kernel's word settles what NVML's "unknown error" leaves open."""
-        self._statuses = self._statuses | {uuid: "lost"}
+        self._statuses = self._statuses | {gpu.key: "lost" for gpu in self.known if gpu.address == address}
 
     def release(self, seconds: float) -> None:
         """Let go of NVML, since an open session blocks a GPU's reset. Zero takes it back."""
@@ -117,23 +118,28 @@ class Driver:
         return places[index] if unmoved and index in places else Identity(index)
 
     def _is(self, gpu: Identity, status: str) -> bool:
-        return self._statuses.get(gpu.uuid or str(gpu.index)) == status
+        return self._statuses.get(gpu.key) == status
 
     def _reading(self, gpu: Identity, outcome: dict[str, Any]) -> Reading | None:
         status = outcome["status"]
-        if status in ("unreadable", "stalled") and self._is(gpu, "lost"):
+        # The library can answer some calls from what it remembers, so only a sensor shows that a GPU is back.
+        if (
+            self._is(gpu, "lost")
+            and status != "needs_reset"
+            and _SENSORS.isdisjoint(outcome.get("values", ()))
+        ):
             status = "lost"
         if status != "ok" and "why" in outcome and not self._is(gpu, status):
             log.warning("GPU %d is %s: %s", gpu.index, status.replace("needs_", "due a "), outcome["why"])
-        self._statuses[gpu.uuid or str(gpu.index)] = status
+        self._statuses[gpu.key] = status
         if status != "ok":
             return Reading(gpu, dict(_FAULTS[status])) if status in _FAULTS else None
 
         values = outcome["values"] | {"up": 1, "driver_stalled": 0}
         for name in ("busy_seconds", "spinning_seconds"):
             if name in values:
-                self._activity[gpu.uuid, name] += values[name]
-                values[name] = self._activity[gpu.uuid, name]
+                self._activity[gpu.key, name] += values[name]
+                values[name] = self._activity[gpu.key, name]
         listed = outcome["processes"]
         processes = None if listed is None else [Process(*each) for each in listed]
         return Reading(gpu, values, [Instance(**each) for each in outcome["instances"]], processes)

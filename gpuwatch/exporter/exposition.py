@@ -84,7 +84,7 @@ class Exposition:
             for instance in self._devices.select(reading):
                 for labels in self._label_sets(reading, instance, counters):
                     self._add_values(page, labels, _values(reading, instance), counters)
-                    if hears_xids:
+                    if hears_xids and reading.gpu.address:
                         self._add_last_xid(page, labels, reading, tallies, recent, counters)
             if list(self._devices.select(reading)):
                 self._add_holders(page, reading)

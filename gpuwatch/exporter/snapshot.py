@@ -1,6 +1,7 @@
 """What the node looked like at one instant. Sources fill it in; /metrics and OTLP each spell it out."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from gpuwatch.model.kernel_log import pci_address
@@ -9,17 +10,22 @@ Values = dict[str, float]
 """Readings by signal name. What could not be read is absent."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Identity:
     index: int
     uuid: str = ""
-    """Empty, like the rest, for a GPU that was lost before we first saw it."""
+    """Empty, like the rest, if the driver does not say, or the GPU was lost before we first saw it."""
     model: str = ""
     bus_id: str = ""
     minor: int | None = None
     details: dict[str, str] = field(default_factory=dict)
 
     @property
+    def key(self) -> str:
+        """What tells it from the node's other GPUs."""
+        return self.uuid or f"#{self.index}"
+
+    @cached_property
     def address(self) -> str:
         """As the kernel log spells it."""
         return self.bus_id and pci_address(self.bus_id)

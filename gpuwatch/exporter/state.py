@@ -24,7 +24,8 @@ class State:
         except (OSError, TypeError, ValueError):
             stored = {}
         self.rebooted = stored.get("boot", boot) != boot
-        self._parts: dict[str, Any] = {} if self.rebooted else stored.get("parts", {})
+        usable = not self.rebooted and stored.get("version") == _VERSION
+        self._parts: dict[str, Any] = stored["parts"] if usable else {}
 
     def get(self, part: str, default: Any) -> Any:
         return self._parts.get(part, default)

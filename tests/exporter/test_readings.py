@@ -58,6 +58,24 @@ def test_older_and_newer_calls_stand_in(nvml, collector):
     assert "memory_reserved" not in read
 
 
+def test_a_library_that_lacks_most_functions(nvml, host, start, receiver):
+    nvml.remove("*UUID", "*PciInfo*", "*MinorNumber", "*Event*", "*SampleAlloc", "*Processes_v3", "*Temp*")
+    nvml.gpus[0].model = b"\xf8 is not text"
+    nvml.gpus[0].set(utilization=0)
+    for pid, gpu in enumerate(nvml.gpus, 10):
+        host.process(pid, f"python {pid}.py")
+        gpu.run(pid)
+    host.write("jobs/1", "42")
+    exporter = start("--otlp-endpoint", receiver.url, "--hpc-job-mapping-dir", host.root / "jobs")
+    eventually(lambda: exporter.values("DCGM_FI_DEV_GPU_UTIL") == [0, 93])
+    assert [bool(seconds) for seconds in exporter.values("gpuwatch_gpu_busy_seconds_total")] == [False, True]
+    assert exporter.values("DCGM_FI_DEV_GPU_TEMP") == exporter.values("DCGM_FI_DEV_XID_ERRORS") == []
+    owners = {("n1/0", "pid-10@n1"), ("n1/1", "42")}
+    eventually(lambda: set(receiver.table("allocations").select("gpu", "job").rows()) == owners)
+    nvml.gpus[1].error = pynvml.NVML_ERROR_GPU_IS_LOST
+    eventually(lambda: exporter.values("gpuwatch_gpu_up") == [1, 0])
+
+
 def test_nvlink_rates_without_gpm_sum_all_links(nvml, collector):
     nvml.gpus[0].has_gpm = False
     nvml.gpus[0].set(nvlink_tx_kib_per_second=1e6, nvlink_rx_kib_per_second=3e6)
@@ -103,6 +121,9 @@ def test_processes_are_listed_and_the_desktop_is_not(nvml, host, collector):
 
 
 def test_driver_problem(nvml):
+    assert driver_problem() is None
+    for gpu in nvml.gpus:
+        gpu.error = pynvml.NVML_ERROR_GPU_IS_LOST
     assert driver_problem() is None
     nvml.node.count = 0
     assert driver_problem() == "The NVIDIA driver lists no GPU."

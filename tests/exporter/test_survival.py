@@ -112,6 +112,16 @@ def test_an_unknown_error_is_a_fault_only_with_the_kernels_word(nvml, host, coll
     eventually(lambda: [reading.values["up"] for reading in reader.collect().readings] == [1, 0])
 
 
+def test_a_gpu_off_the_bus_stays_down_until_a_sensor_answers(nvml, host, collector):
+    reader = collector()
+    reader.collect()
+    nvml.gpus[1].set(utilization=None, power=None, temperature=None)
+    host.log("NVRM: GPU 0000:1b:00.0: GPU has fallen off the bus.")
+    eventually(lambda: reader.collect().readings[1].values == {"up": 0})
+    nvml.gpus[1].set(temperature=40)
+    assert reader.collect().readings[1].values["up"] == 1
+
+
 def test_a_gpu_that_needs_a_reset_says_so(nvml, collector):
     nvml.gpus[0].error = pynvml.NVML_ERROR_RESET_REQUIRED
     assert collector().collect().readings[0].values["recovery_action"] == 1

@@ -201,6 +201,9 @@ static nvmlReturn_t list(nvmlDevice_t d, int kind, unsigned *count, nvmlProcessI
 PROCESSES(Compute, COMPUTE)
 PROCESSES(Graphics, GRAPHICS)
 PROCESSES(MPSCompute, MPS)
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t d, unsigned *count, nvmlProcessInfo_v2_t *out) {
+    return list(d, COMPUTE, count, out);
+}
 
 /* Only nvitop-exporter calls these. Missing symbols would slow it down in the benchmark. */
 

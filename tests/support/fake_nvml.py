@@ -15,6 +15,7 @@ import mmap
 import os
 import struct
 import subprocess
+from collections.abc import Sequence
 from ctypes import c_char, c_double, c_int
 from importlib.metadata import files
 from pathlib import Path
@@ -122,12 +123,14 @@ def _declaration(structure) -> str:
     )
 
 
-def _build(folder: Path) -> None:
+def _build(folder: Path, lacking: Sequence[str]) -> None:
     constants = f"enum {{ FOREVER = {FOREVER}, COMPUTE = {COMPUTE}, GRAPHICS = {GRAPHICS}, MPS = {MPS} }};"
     declarations = map(_declaration, (Process, Instance, Gpu, Node))
     (folder / "state.h").write_text("\n".join([constants, *declarations]))
     header = next(file.locate() for file in files("nvidia-nvml-dev") if file.name == "nvml.h")
     flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libnvidia-ml.so.1"]
+    (folder / "hidden").write_text(f"{{ local: {'; '.join(['none', *lacking])}; }};")
+    flags.append(f"-Wl,--version-script={folder}/hidden")
     paths = [f"-I{header.parent}", f"-I{folder}", "-o", folder / "libnvidia-ml.so.1"]
     subprocess.run([program("gcc"), *flags, *paths, Path(__file__).with_suffix(".c")], check=True)
 
@@ -135,7 +138,8 @@ def _build(folder: Path) -> None:
 class FakeNvml:
     def __init__(self, folder: Path, gpus: int = 2) -> None:
         folder.mkdir(parents=True)
-        _build(folder)
+        _build(folder, ())
+        self._folder = folder
         self.env = {"LD_LIBRARY_PATH": str(folder), "FAKE_NVML": str(folder)}
         self._events = folder / "events"
         os.mkfifo(self._events)
@@ -150,6 +154,10 @@ class FakeNvml:
             gpu.fields[:] = [math.nan] * len(gpu.fields)
             gpu.gpm[:] = [GPM.get(metric, math.nan) for metric in range(len(gpu.gpm))]
             gpu.set(**READINGS, **{name: value for name, (_, value) in FIELDS.items()})
+
+    def remove(self, *functions: str) -> None:
+        """Build it again without these, as an older driver is. Call it before any process loads it."""
+        _build(self._folder, functions)
 
     def xid(self, gpu: int, code: int) -> None:
         """Send an NVML event. It raises OSError if no process listens."""

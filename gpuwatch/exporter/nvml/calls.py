@@ -29,4 +29,6 @@ class Probe:
             if error.value in _NO_DEVICE:
                 raise
             self.failures[function.__name__] = str(error)
-            return None
+        except UnicodeDecodeError:  # Some releases of driver 555 give garbage for a GPU's name.
+            self.failures[function.__name__] = "Not Text"
+        return None

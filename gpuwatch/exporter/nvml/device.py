@@ -11,6 +11,11 @@ from gpuwatch.exporter.nvml.gpm import Profiler
 from gpuwatch.exporter.nvml.table import read_fields, read_table
 from gpuwatch.model.signals import SIGNALS
 
+_PROCESS_CALLS = (
+    (pynvml.nvmlDeviceGetComputeRunningProcesses_v3, pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3),
+    (pynvml.nvmlDeviceGetComputeRunningProcesses_v2, pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v2),
+)
+
 
 class Device:
     def __init__(self, index: int, events: Any) -> None:
@@ -24,7 +29,7 @@ class Device:
         }
         self.identity = {
             "index": index,
-            "uuid": pynvml.nvmlDeviceGetUUID(handle),
+            "uuid": _uuid(handle),
             "model": probe(pynvml.nvmlDeviceGetName, handle) or "",
             "bus_id": getattr(probe(pynvml.nvmlDeviceGetPciInfo, handle), "busId", ""),
             "minor": probe(pynvml.nvmlDeviceGetMinorNumber, handle),
@@ -35,8 +40,11 @@ class Device:
         self._links = int(read_fields(probe, handle, [(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])[0] or 0)
         self._has_gpm = getattr(probe(pynvml.nvmlGpmQueryDeviceSupport, handle), "isSupportedDevice", False)
         self._profilers: dict[str, Profiler] = {}
-        probe(pynvml.nvmlDeviceRegisterEvents, handle, pynvml.nvmlEventTypeXidCriticalError, events)
-        self._has_events = "nvmlDeviceRegisterEvents" not in probe.failures
+        # Xids are told apart, and matched with the kernel's, by PCI address.
+        self._has_events = bool(events and self.identity["bus_id"])
+        if self._has_events:
+            probe(pynvml.nvmlDeviceRegisterEvents, handle, pynvml.nvmlEventTypeXidCriticalError, events)
+            self._has_events = "nvmlDeviceRegisterEvents" not in probe.failures
 
     def read(self) -> dict[str, Any]:
         probe, handle = Probe(), self.handle
@@ -88,20 +96,26 @@ class Device:
         return list(instances.values()), processes
 
     def _profile(self, probe: Probe, uuid: str, instance: int | None = None) -> dict[str, float]:
-        if not self._has_gpm:
-            return {}
-        if uuid not in self._profilers:
-            self._profilers[uuid] = Profiler(self.handle, instance)
-        return self._profilers[uuid].read(probe)
+        if self._has_gpm and uuid not in self._profilers and (made := probe(Profiler, self.handle, instance)):
+            self._profilers[uuid] = made
+        return self._profilers[uuid].read(probe) if uuid in self._profilers else {}
+
+
+def _uuid(handle: Any) -> str:
+    """Any other failure may pass, and must not leave the GPU under another name for the whole session."""
+    try:
+        return str(pynvml.nvmlDeviceGetUUID(handle))
+    except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NotSupported):
+        return ""
 
 
 def _processes(probe: Probe, handle: Any, instance: int | None) -> list[Any] | None:
     """Compute processes only: those that just draw, such as Xorg, are not jobs. None if NVML will not say."""
-    listed = probe(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
-    if listed is None:
-        return None
-    listed += probe(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle) or []
-    return list({each.pid: (each.pid, each.usedGpuMemory, instance) for each in listed}.values())
+    for list_processes, list_mps_clients in _PROCESS_CALLS:
+        if (listed := probe(list_processes, handle)) is not None:
+            listed += probe(list_mps_clients, handle) or []
+            return list({each.pid: (each.pid, each.usedGpuMemory, instance) for each in listed}.values())
+    return None
 
 
 def _possible(values: dict[str, float]) -> dict[str, float]:

@@ -60,11 +60,11 @@ class Attribution:
         launchers: defaultdict[str, set[int]] = defaultdict(set)
         result = {}
         for reading in readings:
-            uuid = reading.gpu.uuid
+            gpu = reading.gpu.key
             if reading.processes is None:
-                result[uuid] = self.without_processes(uuid, claims, last)
+                result[gpu] = self.without_processes(gpu, claims, last)
                 continue
-            its_claims = [claim for claim in claims if claim.uuid == uuid]
+            its_claims = [claim for claim in claims if claim.gpu == gpu]
             owners, processes = [claim.owner for claim in its_claims], []
             for process in reading.processes:
                 name, origin = identified.get(process.pid, ("", None))
@@ -76,20 +76,18 @@ class Attribution:
                     owners.append(replace(found, user=user))
                     launchers[found.job].add(origin.launcher)
                 processes.append(process._replace(name=name, job=found.job if found else "", user=user))
-            result[uuid] = Holders(_dated(owners, last.get(uuid)), processes)
+            result[gpu] = Holders(_dated(owners, last.get(gpu)), processes)
         _count_processes(result)
         self._measure(result, launchers, {claim.owner.job: claim.pids for claim in claims})
         return result
 
-    def without_processes(self, uuid: str, claims: list[Claim], last: ByGpu) -> Holders:
+    def without_processes(self, gpu: str, claims: list[Claim], last: ByGpu) -> Holders:
         """For when the driver or /proc does not answer. A plain run stays for as long as its launcher."""
-        before = last[uuid].owners if uuid in last else []
+        before = last[gpu].owners if gpu in last else []
         plain = [
             each for each in before if each.scheduler == "none" and self._proc.exists(_launcher_of(each.job))
         ]
-        return Holders(
-            _dated(plain + [claim.owner for claim in claims if claim.uuid == uuid], last.get(uuid))
-        )
+        return Holders(_dated(plain + [claim.owner for claim in claims if claim.gpu == gpu], last.get(gpu)))
 
     def _identify(self, pids: set[int]) -> dict[int, tuple[str, _Origin]]:
         """The name and origin of each process that we can see."""
@@ -127,7 +125,7 @@ class Attribution:
     ) -> None:
         children = cache(self._proc.children)
         measured: dict[str, Values] = {}
-        for uuid, holders in result.items():
+        for gpu, holders in result.items():
             jobs = {owner.job for owner in holders.owners}
             if len(jobs) != 1:
                 continue
@@ -136,7 +134,7 @@ class Attribution:
                 pids = members.get(job) or (launchers[job] and family(launchers[job], children()))
                 measured[job] = usage(self._proc, pids) if pids else {}
             for name, value in measured[job].items():
-                holders.values[name] = self._usage[uuid, name].add({job: value})
+                holders.values[name] = self._usage[gpu, name].add({job: value})
 
 
 def _dated(owners: list[Owner], last: Holders | None) -> list[Owner]:
@@ -149,12 +147,12 @@ def _dated(owners: list[Owner], last: Holders | None) -> list[Owner]:
 def _reconcile(claims: list[Claim], readings: list[Reading]) -> list[Claim]:
     """One claim per job and place. A job file counts for nothing if the job's processes are elsewhere."""
     tracked = {claim.owner.job: claim for claim in claims if claim.pids}
-    on_file = {(claim.owner.job, claim.uuid) for claim in claims if not claim.pids}
+    on_file = {(claim.owner.job, claim.gpu) for claim in claims if not claim.pids}
     misfiled = {
         job
         for job, claim in tracked.items()
         for reading in readings
-        if (job, reading.gpu.uuid) not in on_file
+        if (job, reading.gpu.key) not in on_file
         and any(each.pid in claim.pids for each in reading.processes or ())
     }
     merged: dict[tuple[str, str, int | None], Claim] = {}
@@ -164,9 +162,9 @@ def _reconcile(claims: list[Claim], readings: list[Reading]) -> list[Claim]:
             if job in misfiled:
                 continue
             claim = Claim(
-                claim.uuid, replace(tracked[job].owner, instance=claim.owner.instance), tracked[job].pids
+                claim.gpu, replace(tracked[job].owner, instance=claim.owner.instance), tracked[job].pids
             )
-        merged.setdefault((claim.uuid, job, claim.owner.instance), claim)
+        merged.setdefault((claim.gpu, job, claim.owner.instance), claim)
     return list(merged.values())
 
 

@@ -7,7 +7,8 @@ from gpuwatch.exporter.snapshot import Owner
 class Claim:
     """A scheduler's word that a job holds a GPU, whether or not it runs anything there."""
 
-    uuid: str
+    gpu: str
+    """Its `Identity.key`."""
     owner: Owner
     pids: frozenset[int] = frozenset()
     """All the job's processes on this node, where the scheduler tracks them."""

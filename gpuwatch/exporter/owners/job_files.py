@@ -14,19 +14,19 @@ _MOST_BYTES, _MOST_JOBS, _LONGEST_ID = 65_536, 64, 256
 
 def job_file_claims(folder: Path, minors: Sequence[int], readings: list[Reading]) -> list[Claim]:
     """A file is named after the GPU's UUID or its number: Slurm's if `minors` gives that, else NVML's."""
-    uuids = {reading.gpu.uuid: reading.gpu.uuid for reading in readings}
+    keys = {reading.gpu.key: reading.gpu.key for reading in readings}
     for gpu in (reading.gpu for reading in readings):
         if not minors:
-            uuids[str(gpu.index)] = gpu.uuid
+            keys[str(gpu.index)] = gpu.key
         elif gpu.minor in minors:
-            uuids[str(minors.index(gpu.minor))] = gpu.uuid
+            keys[str(minors.index(gpu.minor))] = gpu.key
     claims = []
     for path in sorted(folder.glob("*")):
         name = _NAME.fullmatch(path.name)
-        if name and name[1] in uuids and path.is_file():
+        if name and name[1] in keys and path.is_file():
             instance = int(name[2]) if name[2] else None
             with suppress(FileNotFoundError):  # The epilog has just removed it.
-                claims += [Claim(uuids[name[1]], Owner(job, "slurm", 0, instance)) for job in _jobs(path)]
+                claims += [Claim(keys[name[1]], Owner(job, "slurm", 0, instance)) for job in _jobs(path)]
     return claims
 
 

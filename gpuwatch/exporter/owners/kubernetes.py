@@ -43,11 +43,11 @@ class Kubernetes:
                     *self._dra_devices(container, places),
                 ):
                     if device in places:
-                        uuid, instance = places[device]
+                        gpu, instance = places[device]
                         uid, labels = self._describe(pod)
                         labels |= {"container": container.name, "namespace": pod.namespace, "pod": pod.name}
                         owner = Owner(job, "kubernetes", instance=instance, labels=labels | extra)
-                        claims.append(Claim(uuid, owner, pod_uid=uid))
+                        claims.append(Claim(gpu, owner, pod_uid=uid))
         # A StatefulSet's next pod has the same name, and must not inherit this one's details.
         self._metadata = {
             job: self._metadata[job] for job in self._metadata.keys() & {c.owner.job for c in claims}
@@ -121,15 +121,14 @@ def _places(readings: list[Reading]) -> dict[str, Place]:
     """Every spelling of a device's id that the device plugins use."""
     places: dict[str, Place] = {}
     for reading in readings:
-        uuid, file = reading.gpu.uuid, f"nvidia{reading.gpu.minor}"
-        if uuid:
-            places |= dict.fromkeys((uuid, file), (uuid, None))
+        key, file = reading.gpu.key, f"nvidia{reading.gpu.minor}"
+        places |= dict.fromkeys((key, file), (key, None))
         for instance in reading.instances:
             names = (
                 instance.uuid,
                 *instance.siblings,
                 f"{file}/gi{instance.id}",
-                f"MIG-{uuid}/{instance.id}/0",
+                f"MIG-{key}/{instance.id}/0",
             )
-            places |= dict.fromkeys(names, (uuid, instance.id))
+            places |= dict.fromkeys(names, (key, instance.id))
     return places

@@ -52,13 +52,13 @@ class Slurm:
                 continue
             pids = frozenset().union(*steps.values())
             running = {
-                (reading.gpu.uuid, process.instance)
+                (reading.gpu.key, process.instance)
                 for reading in readings
                 for process in reading.processes or ()
                 if process.pid in pids
             }
-            for uuid, instance in running | self._allocated(job, readings, {uuid for uuid, _ in running}):
-                claims.append(Claim(uuid, Owner(job.id, "slurm", job.attempt, instance), pids))
+            for key, instance in running | self._allocated(job, readings, {key for key, _ in running}):
+                claims.append(Claim(key, Owner(job.id, "slurm", job.attempt, instance), pids))
         return claims
 
     def _folders(self) -> list[Path]:
@@ -101,7 +101,7 @@ class Slurm:
         """
         if any(reading.values.get("mig") for reading in readings):
             return {
-                (reading.gpu.uuid, instance.id)
+                (reading.gpu.key, instance.id)
                 for reading in readings
                 for instance in reading.instances
                 if job.uuids & {instance.uuid, *instance.siblings}
@@ -110,22 +110,22 @@ class Slurm:
         if self._minors:
             places = {minor: place for place, minor in enumerate(self._minors)}
             return {
-                (gpu.uuid, None)
+                (gpu.key, None)
                 for gpu in gpus
                 if gpu.minor is not None and places.get(gpu.minor) in job.indices
             }
         orders = {
-            "nvml": {gpu.uuid for gpu in gpus if gpu.index in job.indices},
-            "minor": {gpu.uuid for gpu in gpus if gpu.minor in job.indices},
+            "nvml": {gpu.key for gpu in gpus if gpu.index in job.indices},
+            "minor": {gpu.key for gpu in gpus if gpu.minor in job.indices},
         }
         if job.indices and len(running) == len(job.indices):
-            fitting = {order for order, uuids in orders.items() if uuids == running}
+            fitting = {order for order, keys in orders.items() if keys == running}
             if orders["nvml"] != orders["minor"] or not fitting:
                 self._disproved = orders.keys() - fitting
         possible = [
-            uuids for order, uuids in orders.items() if order not in self._disproved and running <= uuids
+            keys for order, keys in orders.items() if order not in self._disproved and running <= keys
         ]
-        return {(uuid, None) for uuid in set.intersection(*possible)} if possible else set()
+        return {(key, None) for key in set.intersection(*possible)} if possible else set()
 
 
 def _steps(folder: Path) -> dict[str, set[int]]:
