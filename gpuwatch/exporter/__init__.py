@@ -1,5 +1,7 @@
 """The node side. It runs beside every job, so it never imports polars, and weighs its other imports."""
 
+import time
+
 
 def driver_problem() -> str | None:
     """Why NVML is unusable on this machine, in a sentence. None if it works, if only to report faults."""
@@ -9,7 +11,8 @@ def driver_problem() -> str | None:
     session = Session()
     try:
         answer = session.read()
-        while answer.get("starting"):
+        while "problem" in answer and answer.get("starting"):
+            time.sleep(0.2)
             answer = session.read()
         statuses = {gpu["status"] for gpu in answer.get("gpus", ())}
         return None if statuses - {"unreadable"} else str(answer["problem"])

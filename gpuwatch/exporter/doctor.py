@@ -1,6 +1,5 @@
 """What this machine supports and why not, what a swap from dcgm-exporter would lose, and a second opinion."""
 
-import shutil
 import subprocess
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ from gpuwatch.exporter import smi
 from gpuwatch.exporter.collector import Collector
 from gpuwatch.exporter.counters import STOCK_FILE, Counters, all_counters, read_counters
 from gpuwatch.exporter.options import Dialect, Options
-from gpuwatch.exporter.snapshot import Reading, Snapshot
+from gpuwatch.exporter.snapshot import Reading
 from gpuwatch.model.signals import SIGNALS, Call, Field, Gpm
 
 # The signals in dcgm-exporter's default counters file.
@@ -51,10 +50,15 @@ class Doctor:
         try:
             self._before = collector.collect()
             while collector.driver.answer.get("starting"):
+                time.sleep(0.2)
                 self._before = collector.collect()
-            self._ask_smi(options.timeout)
-            time.sleep(2.5 if options.host_engine else 0.2)  # Rates need two readings; dcgmi, its first.
-            self._after: Snapshot = collector.collect()
+            self._after, answer = self._before, collector.driver.answer
+            if "problem" in answer or any(gpu["status"] == "stalled" for gpu in answer["gpus"]):
+                self._smi_problem = "nvidia-smi could hang in the driver for good, so nothing was compared."
+            else:
+                self._ask_smi(options.timeout)
+                time.sleep(2.5 if options.host_engine else 0.2)  # Rates need two readings; dcgmi, its first.
+                self._after = collector.collect()
             self._outcomes: list[dict[str, Any]] = collector.driver.answer.get("gpus", [])
         finally:
             collector.close()
@@ -122,11 +126,10 @@ class Doctor:
                     yield f"   {each.signal} ({unit}): we read {ours}, nvidia-smi {theirs}"
 
     def _ask_smi(self, timeout: float) -> None:
-        if not shutil.which("nvidia-smi"):
-            self._smi_problem = "nvidia-smi is not on PATH, so nothing was compared."
-            return
         try:
             self._theirs = smi.query(timeout)
+        except FileNotFoundError:
+            self._smi_problem = "nvidia-smi is not on PATH, so nothing was compared."
         except (OSError, subprocess.SubprocessError, KeyError) as error:
             self._smi_problem = f"nvidia-smi failed ({type(error).__name__}), so nothing was compared."
 

@@ -49,8 +49,8 @@ class Driver:
         listed = {identity.uuid for identity, _ in outcomes}
         for identity in self.known:
             if identity.uuid not in listed:
-                stalled = answer.get("stalled") or (answer.get("starting") and self._is(identity, "stalled"))
-                outcomes.append((identity, {"status": "stalled" if stalled else "unreadable"}))
+                status = next((each for each in ("stalled", "starting") if answer.get(each)), "unreadable")
+                outcomes.append((identity, {"status": status}))
 
         readings = [reading for each in outcomes if (reading := self._reading(*each))]
         if gpus:
@@ -122,6 +122,8 @@ class Driver:
 
     def _reading(self, gpu: Identity, outcome: dict[str, Any]) -> Reading | None:
         status = outcome["status"]
+        if status == "starting" and self._is(gpu, "stalled"):
+            status = "stalled"
         # The library can answer some calls from what it remembers, so only a sensor shows that a GPU is back.
         if (
             self._is(gpu, "lost")

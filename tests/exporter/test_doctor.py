@@ -9,6 +9,7 @@ from gpuwatch.cli.main import build
 from gpuwatch.exporter import doctor as doctor_module
 from gpuwatch.exporter import smi
 from gpuwatch.exporter.counters import read_counters
+from tests.support.fake_nvml import FOREVER
 from tests.support.outside import data
 
 
@@ -49,6 +50,12 @@ def test_it_fails_when_a_gpu_cannot_be_read(nvml, doctor):
     nvml.node.error = pynvml.NVML_ERROR_DRIVER_NOT_LOADED
     status, report = doctor()
     assert (status, "driver is not loaded" in report) == (1, True)
+
+
+def test_it_names_a_driver_that_hangs(nvml, doctor):
+    nvml.node.hang = FOREVER
+    status, report = doctor("--driver-timeout", "200")
+    assert (status, "driver gave no answer" in report) == (1, True)
 
 
 def test_it_compares_with_nvidia_smi(nvml, doctor, tmp_path):

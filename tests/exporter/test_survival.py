@@ -48,6 +48,18 @@ def test_one_hung_gpu_costs_only_its_own_series(nvml, start):
     assert exporter.series(STALLED, gpu="0")[0][0]["UUID"] == nvml.gpus[0].id
 
 
+@pytest.mark.parametrize("asleep", [1, 2])
+def test_gpus_that_are_slow_to_wake_are_not_stalled(nvml, collector, asleep):
+    for gpu in nvml.gpus[:asleep]:
+        gpu.hang = UNTIL_CLEARED
+    reader = collector(timeout=1)
+    for _ in range(3):
+        assert not any(reading.values["driver_stalled"] for reading in reader.collect().readings)
+    for gpu in nvml.gpus:
+        gpu.hang = 0
+    eventually(lambda: [reading.values.get("up") for reading in reader.collect().readings] == [1, 1])
+
+
 def test_a_new_session_leaves_no_gap_in_the_other_gpus_busy_time(nvml, collector):
     reader = collector(timeout=0.5)
     eventually(lambda: reader.collect().readings)

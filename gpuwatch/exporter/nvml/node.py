@@ -13,9 +13,10 @@ from gpuwatch.exporter.attempt import Attempt
 from gpuwatch.exporter.nvml.calls import Probe
 from gpuwatch.exporter.nvml.device import Device
 
-# Without persistence mode, the driver takes seconds to wake each GPU.
+# Without persistence mode, the driver takes seconds to wake each GPU, in nvmlInit or when it is first opened.
 _START_TIMEOUTS = 6
 
+_STARTING = {"problem": "The NVIDIA driver is still starting.", "starting": True}
 _PROBLEMS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "No NVIDIA driver was found: libnvidia-ml.so.1 is missing.",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "The NVIDIA driver is not loaded.",
@@ -33,12 +34,14 @@ class Node:
         self._on_xid = on_xid
         self._devices: dict[int, Device] = {}
         self._reads: dict[int, Attempt[dict[str, Any]]] = {}
+        self._answered: set[int] = set()
+        self._awake_by = time.monotonic() + timeout * _START_TIMEOUTS
         self._start = Attempt(self._open, timeout * _START_TIMEOUTS)
 
     def read(self) -> dict[str, Any]:
         self._start.join(self._timeout)
-        if self._start.is_alive() and self._start.duration < self._timeout * _START_TIMEOUTS:
-            return {"problem": "The NVIDIA driver is still starting.", "starting": True}
+        if self._start.is_alive() and time.monotonic() < self._awake_by:
+            return _STARTING
         try:
             count = self._start.result()
         except TimeoutError as error:
@@ -48,8 +51,15 @@ class Node:
 
         self._begin_reads(count)
         gpus = [self._outcome(index) for index in range(count)]
+        # A GPU that is waking can hold up calls to the others.
+        starting = len(self._answered) < count and time.monotonic() < self._awake_by
+        for gpu in gpus:
+            if starting and gpu["status"] == "stalled":
+                gpu["status"] = "starting"
         if any(gpu["status"] == "ok" for gpu in gpus):
-            return {"gpus": gpus}
+            return {"gpus": gpus, "starting": starting}
+        if starting:
+            return {"gpus": gpus, **_STARTING}
         problem = f"No GPU can be read: {gpus[0]['why']}." if gpus else "The NVIDIA driver lists no GPU."
         return {"gpus": gpus, "problem": problem}
 
@@ -82,6 +92,8 @@ class Node:
             outcome = {"status": "stalled", "why": str(error)}
         except pynvml.NVMLError as error:
             outcome = {"status": _STATUSES.get(error.value, "unreadable"), "why": str(error)}
+        if outcome["status"] != "stalled":
+            self._answered.add(index)
         return outcome | {"identity": self._devices[index].identity if index in self._devices else None}
 
     def _sample_each_second(self) -> None:
