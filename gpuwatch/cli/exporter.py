@@ -108,8 +108,9 @@ def command(
     _start_logging(debug, log_format)
     for name in context.obj or ():
         log.warning("%s is not supported, and has no effect.", name)
-    if not re.fullmatch(r"(\d{1,3}(,\d{1,3})*)?", slurm_minors):
-        raise UserError(f"--slurm-gpu-minors {slurm_minors!r} is not a list such as 2,3,0,1")
+    minors = _split([slurm_minors])
+    if not all(map(str.isdecimal, minors)) or len(set(minors)) < len(minors):
+        raise UserError(f"--slurm-gpu-minors {slurm_minors!r} is not a list of different numbers, such as 2,3,0,1")
     for pattern in _split(pod_label_patterns):
         try:
             re.compile(pattern)
@@ -139,7 +140,7 @@ def command(
         kmsg=kmsg,
         state_dir=state_dir or default_state_dir(),
         job_mapping_dir=job_mapping_dir,
-        slurm_minors=[int(minor) for minor in _split([slurm_minors])],
+        slurm_minors=list(map(int, minors)),
         kubernetes=kubernetes,
         kubelet_socket=kubelet_socket,
         resource_names=_split(resource_names),

@@ -111,4 +111,6 @@ def parse_counters(text: str, origin: str) -> Counters:
             )
         else:
             counters.unsupported.append(cells[0])
+    if not seen:
+        raise UserError(f"{origin} lists no field")
     return counters

@@ -21,6 +21,8 @@ class Devices:
                 raise UserError(f"--devices {text!r} is not f, g, i, or a list such as g:0,2-3 or g+i")
             spans = [span.split("-") for span in (match[2] or "0-9999").split(",")]
             self._chosen[match[1]] = [range(int(span[0]), int(span[-1]) + 1) for span in spans]
+            if not all(self._chosen[match[1]]):
+                raise UserError(f"--devices {text!r} has a range that runs backwards")
 
     def select(self, reading: Reading) -> Iterator[Instance | None]:
         """None stands for the whole GPU."""

@@ -28,26 +28,33 @@ _RETRIED = {429, 502, 503, 504}
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 
 
-class _Channel:
+class _Channel(requests.Session):
     """Tells an outage, which is worth waiting out, from a refusal. The SDK reports both as one failure."""
 
     def __init__(self, kind: str, url: str) -> None:
+        super().__init__()
         self._kind = kind
-        self._response: requests.Response | None = None
-        self.session = requests.Session()
+        self._outcome: requests.Response | str = ""
         # A proxy cannot reach our loopback, and would see the token.
-        self.session.trust_env = not _LOOPBACK.fullmatch(urlsplit(url).hostname or "")
-        self.session.hooks["response"].append(lambda response, **_: setattr(self, "_response", response))
+        self.trust_env = not _LOOPBACK.fullmatch(urlsplit(url).hostname or "")
         self.health = Health(None, 0)
         self.refused = 0
 
+    def request(self, *args: Any, **kwargs: Any) -> requests.Response:
+        try:
+            self._outcome = response = super().request(*args, **kwargs)
+        except Exception as error:
+            self._outcome = _cause(error)
+            raise
+        return response
+
     def deliver(self, export: Callable[[], object]) -> bool:
         """Whether the batch is done with: taken, or refused for good."""
-        began, self._response = time.monotonic(), None
+        began, self._outcome = time.monotonic(), "nothing was sent"
         export()
-        response, problem, done = self._response, None, True
-        if response is None:
-            problem, done = "the receiver cannot be reached", False
+        response, problem, done = self._outcome, None, True
+        if isinstance(response, str):
+            problem, done = f"the receiver cannot be reached: {response}", False
         elif not 200 <= response.status_code < 300:
             problem, done = (
                 f"the receiver answered {response.status_code}",
@@ -65,9 +72,17 @@ class _Channel:
         self.health = Health(problem, time.monotonic() - began)
         self.refused += bool(problem and done)
         if not done:
-            wait = response.headers.get("Retry-After", "") if response is not None else ""
+            wait = "" if isinstance(response, str) else response.headers.get("Retry-After", "")
             time.sleep(min(int(wait), 300) if wait.isdecimal() else 1)
         return done
+
+
+def _cause(error: BaseException) -> str:
+    """Only the system's own words, since the libraries' may quote a header or the URL's password."""
+    while error.__context__:
+        error = error.__context__
+    from_the_system = isinstance(error, OSError) and not isinstance(error, requests.RequestException)
+    return str(error) if from_the_system else type(error).__name__
 
 
 def _rejected(response: requests.Response) -> str | None:
@@ -83,7 +98,6 @@ class Pusher:
     """Readings and Xids each have a thread, so that a backlog of readings never delays an Xid."""
 
     def __init__(self, settings: OtelSettings, node: str, collector: Collector) -> None:
-        logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # It reports every retry.
         self._settings = settings
         self._collector = collector
         self._payloads = Payloads(node)
@@ -95,6 +109,8 @@ class Pusher:
             self._start("metrics", OTLPMetricExporter, settings.metrics_url, self._push_metrics)
         if settings.logs_url:
             self._start("logs", OTLPLogExporter, settings.logs_url, self._push_xids)
+        # It has named any variable that it cannot use by now, and would go on to report every retry.
+        logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
 
     def offer(self, snapshot: Snapshot) -> None:
         if self._settings.metrics_url:
@@ -113,7 +129,7 @@ class Pusher:
 
     def _start(self, kind: str, exporter_class: Any, url: str, push: Callable[[_Channel, Any], None]) -> None:
         channel = self._channels[kind] = _Channel(kind, url)
-        exporter = exporter_class(url, session=channel.session)
+        exporter = exporter_class(url, session=channel)
         Thread(target=push, args=(channel, exporter), daemon=True).start()
 
     def _push_metrics(self, channel: _Channel, exporter: OTLPMetricExporter) -> None:

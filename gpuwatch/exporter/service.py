@@ -83,15 +83,15 @@ class Service:
 
     def _current(self) -> Snapshot | None:
         read_at, snapshot = self._latest
+        if time.monotonic() - read_at > self._interval + self._options.timeout + _SLACK:
+            return None
         return (
-            snapshot if time.monotonic() - read_at < self._interval + self._options.timeout + _SLACK else None
+            replace(snapshot, sources=snapshot.sources | self._pusher.health()) if self._pusher else snapshot
         )
 
     def _metrics(self) -> tuple[int, str, bytes]:
         self._first_reading.wait(_FIRST_READING_WAIT)
         snapshot = self._current() or _empty("The latest reading has expired.")
-        if self._pusher:
-            snapshot = replace(snapshot, sources=snapshot.sources | self._pusher.health())
         xids, push = self._collector.xids, self._pusher.counts() if self._pusher else {}
         recent = xids.since(time.time() - self._options.xid_window)
         body = self._exposition.render(snapshot, self._collector.driver.known, xids.tallies(), recent, push)

@@ -119,7 +119,7 @@ def test_any_counters_file_parses_or_names_the_line(parts):
     try:
         counters = parse_counters("".join(parts), "c.csv")
     except UserError as error:
-        assert str(error).startswith("c.csv, line ")  # noqa: PT017
+        assert str(error).startswith(("c.csv, line ", "c.csv lists no field"))  # noqa: PT017
     else:
         assert {family.name for family in counters.families} <= {TEMPERATURE}
 
@@ -207,6 +207,9 @@ def test_a_socket_from_systemd(nvml, host, stack):
         ("-a {taken}", "Address already in use"),
         ("-a 9400", "is not HOST:PORT"),
         ("-f missing.csv", "missing.csv: No such file"),
+        ("-f /dev/null", "lists no field"),
+        ("-d g:3-1", "runs backwards"),
+        ("--slurm-gpu-minors 1,1", "different numbers"),
         ("-d x", "--devices 'x'"),
         ("--otlp-endpoint analyzer:9401", "must be a URL"),
         ("--web-config-file web.yml", "does not support basic_auth_users"),

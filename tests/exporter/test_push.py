@@ -140,3 +140,17 @@ def test_loopback_goes_past_a_proxy(receiver, start, stack):
     start("--otlp-endpoint", receiver.url, http_proxy=proxy.url, no_proxy="", NO_PROXY="")
     eventually(lambda: receiver.requests or proxy.requests)
     assert proxy.requests == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("CERTIFICATE", "/missing.pem", "/missing.pem"),
+        ("HEADERS", "Authorization=a%0Asecret", "InvalidHeader"),
+    ],
+)
+def test_a_push_that_cannot_be_sent_says_why(start, variable, value, cause):
+    url = f"https://127.0.0.1:{free_port()}"
+    exporter = start("--otlp-endpoint", url, **{f"OTEL_EXPORTER_OTLP_{variable}": value})
+    eventually(lambda: cause in exporter.get("/health"))
+    assert "secret" not in exporter.log

@@ -101,7 +101,8 @@ class Attribution:
                     _user_name(self._proc.uid(pid)),
                     self._proc.cgroup(pid),
                 )
-                identified[pid] = stat.name, origin
+                # A user chooses the name, and /metrics is often read in a terminal.
+                identified[pid] = stat.name if stat.name.isprintable() else ascii(stat.name), origin
         return identified
 
     def _owner(self, process: Process, origin: _Origin | None, claims: list[Claim]) -> Owner | None:

@@ -21,7 +21,7 @@ def job_file_claims(folder: Path, minors: Sequence[int], readings: list[Reading]
         elif gpu.minor in minors:
             keys[str(minors.index(gpu.minor))] = gpu.key
     claims = []
-    for path in sorted(folder.glob("*")):
+    for path in sorted(folder.iterdir() if folder.exists() else ()):  # The first prolog may make it.
         name = _NAME.fullmatch(path.name)
         if name and name[1] in keys and path.is_file():
             instance = int(name[2]) if name[2] else None
