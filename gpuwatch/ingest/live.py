@@ -13,8 +13,6 @@ from gpuwatch.model.time import MINUTE, SECOND, format_duration
 log = logging.getLogger(__name__)
 
 FURTHEST_AHEAD = 5 * MINUTE
-# The longest that one slow node can hold up the rest.
-PATIENCE = MINUTE
 # A source that has said nothing of a GPU for this long no longer speaks for it.
 SILENCE = 90 * SECOND
 
@@ -36,8 +34,6 @@ class ReorderBuffer:
         self._gpus = pl.DataFrame(schema={**GPUS, **_SOURCE, "last": pl.Int64()})
         self._allocations = pl.DataFrame(schema={**ALLOCATIONS, **_SOURCE})
         self._events, self._event_gpus = EVENTS.to_frame(), GPUS.to_frame()
-        self._newest: dict[tuple[int, str], int] = {}
-        """By source and node, late or not."""
         self._quiet_until = 0
 
     def add(self, telemetry: Telemetry, source: int, now: int) -> None:
@@ -47,7 +43,6 @@ class ReorderBuffer:
             self._events = pl.concat([self._events, events])
             named = telemetry.gpus.select(*GPUS).join(events, on="gpu", how="semi")
             self._event_gpus = pl.concat([self._event_gpus, named])
-        self._note_progress(telemetry, source, now)
         samples = self._timely(telemetry, now)
         if samples.is_empty():
             return
@@ -61,14 +56,6 @@ class ReorderBuffer:
             .unique(_REPORT, keep="last")
         )
         self._restate(telemetry.allocations.select(*ALLOCATIONS, tag), spans)
-
-    def complete_until(self, due: int) -> int:
-        """`due`, or less while a node has not sent all that comes before it.
-
-        Each node sends in order, so this waits for a slow scrape, a retried push or a clock that is behind.
-        """
-        self._newest = {sender: time for sender, time in self._newest.items() if time >= due - PATIENCE}
-        return min(due, min(self._newest.values(), default=due) + 1)
 
     def release(self, until: int) -> Telemetry:
         """The samples before `until`, which never goes back, and every event."""
@@ -99,12 +86,6 @@ class ReorderBuffer:
         """The GPUs of these nodes, each with the jobs that have held it since `until`."""
         held = self._gpus.filter(pl.col("node").is_in(nodes)).join(self._allocations, on=_REPORT)
         return {(Gpu(*gpu), job) for *gpu, job in held.select("node", "index", "uuid", "job").iter_rows()}
-
-    def _note_progress(self, telemetry: Telemetry, source: int, now: int) -> None:
-        times = telemetry.samples.select("gpu", pl.col("time").clip(upper_bound=now))
-        newest = times.join(telemetry.gpus, on="gpu").group_by("node").agg(pl.col("time").max())
-        for node, time in newest.iter_rows():
-            self._newest[source, node] = max(time, self._newest.get((source, node), time))
 
     def _timely(self, telemetry: Telemetry, now: int) -> pl.DataFrame:
         samples = telemetry.samples

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from gpuwatch.ingest.live import ReorderBuffer
 from gpuwatch.ingest.otlp import OtlpDecoder
+from gpuwatch.ingest.watermark import Watermark
 from gpuwatch.model.telemetry import Telemetry
 from gpuwatch.model.time import SECOND
 from gpuwatch.server import clock
@@ -46,6 +47,8 @@ class Intake:
         self._reorder = reorder
         self._polled = polled
         self._interval = interval
+        self._watermark = Watermark()
+        self._unfinished_polls: dict[int, int] = {}
         self._inbox = [(history[1], _OTLP + 1)] if history else []
         self.buffer = ReorderBuffer(history[0] if history else clock.now() - self.lag)
 
@@ -68,27 +71,31 @@ class Intake:
 
     async def take(self) -> Telemetry:
         """What is due. `buffer.until` follows the clock, not the data, so that silence is noticed."""
-        inbox, self._inbox = [*self._inbox, (self.otlp.drain(), _OTLP)], []
-        return await asyncio.to_thread(self._order, inbox, clock.now())
+        inbox, self._inbox = self._inbox, []
+        return await asyncio.to_thread(self._order, inbox, list(self._unfinished_polls.values()), clock.now())
 
     async def poll_forever(self) -> None:
         await asyncio.gather(*(self._poll(*pair) for pair in enumerate(self._polled, start=_OTLP + 1)))
 
-    def _order(self, inbox: list[tuple[Telemetry, int]], now: int) -> Telemetry:
-        for telemetry, number in inbox:
+    def _order(self, inbox: list[tuple[Telemetry, int]], polls: list[int], now: int) -> Telemetry:
+        pushed = self.otlp.drain()
+        self._watermark.note_pushed(pushed)
+        for telemetry, number in [*inbox, (pushed, _OTLP)]:
             self.buffer.add(telemetry, number, now)
-        return self.buffer.release(self.buffer.complete_until(now - self.lag))
+        return self.buffer.release(self._watermark.complete_until(now - self.lag, polls))
 
     async def _poll(self, number: int, source: Polled) -> None:
         try:
             while True:
                 began = clock.now()
+                self._unfinished_polls[number] = began - source.lag
                 try:
                     telemetry = await source.poll(began)
                 except Exception:
                     log.exception("a poll failed")
                     telemetry = Telemetry()
                 self._inbox.append((telemetry, number))
+                del self._unfinished_polls[number]
                 if telemetry.events.height:
                     self.urgent.set()
                 await asyncio.sleep(min(began + self._interval - clock.now(), self._interval) / SECOND)

@@ -1,5 +1,6 @@
 """OTLP over HTTP."""
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from gpuwatch.server.intake import Intake
 log = logging.getLogger(__name__)
 
 LARGEST_BODY = 16 * 2**20  # after decompression, which aiohttp stops at this size
+_QUICK_TO_DECODE = 256 * 2**10  # of protobuf; anything slower would hold up the other requests
 
 # What full success looks like in each encoding. A web page cannot post either type to another origin.
 _EMPTY_RESPONSE = {"application/x-protobuf": b"", "application/json": b"{}"}
@@ -53,6 +55,10 @@ async def _decode(request: web.Request, add: Callable[[bytes, str], None]) -> No
     if (request.content_length or 0) > LARGEST_BODY:
         raise web.HTTPRequestEntityTooLarge(LARGEST_BODY)
     try:
-        add(await request.read(), request.content_type)
+        body = await request.read()
+        if len(body) > _QUICK_TO_DECODE or "json" in request.content_type:
+            await asyncio.to_thread(add, body, request.content_type)
+        else:
+            add(body, request.content_type)
     except (ValueError, web.RequestPayloadError, ConnectionError) as error:
         raise web.HTTPBadRequest(text=f"This is not OTLP: {error}\n") from None

@@ -2,7 +2,8 @@ import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuwatch.ingest.live import FURTHEST_AHEAD, PATIENCE, SILENCE, ReorderBuffer
+from gpuwatch.ingest.live import FURTHEST_AHEAD, SILENCE, ReorderBuffer
+from gpuwatch.ingest.watermark import PATIENCE, Watermark
 from gpuwatch.model.telemetry import ALLOCATIONS, EVENTS, GPUS, SAMPLES, Telemetry
 from gpuwatch.model.time import DAY, SECOND
 
@@ -52,14 +53,16 @@ def test_late_repeated_and_far_future_samples_are_dropped_and_counted(caplog):
 
 def late_samples(delays):
     """Of a node whose readings, 15 s apart, take so many seconds to arrive, beside a prompt one."""
-    buffer, waiting = ReorderBuffer(until=0), list(enumerate(delays))
+    buffer, watermark, waiting = ReorderBuffer(until=0), Watermark(), list(enumerate(delays))
     for second in range(0, 15 * len(delays) + 120, 5):
-        now = second * SECOND
-        buffer.add(batch(now, gpu="b", node="prompt"), 0, now)
+        now, due = second * SECOND, (second - 10) * SECOND
+        arrived = [batch(now, gpu="b", node="prompt")]
         while waiting and 15 * waiting[0][0] + waiting[0][1] <= second:
-            buffer.add(batch(15 * waiting.pop(0)[0] * SECOND), 0, now)
-        due = now - 10 * SECOND
-        buffer.release(buffer.complete_until(due))
+            arrived.append(batch(15 * waiting.pop(0)[0] * SECOND))
+        for telemetry in arrived:
+            watermark.note_pushed(telemetry)
+            buffer.add(telemetry, 0, now)
+        buffer.release(watermark.complete_until(due, polls=()))
         assert buffer.until >= due - PATIENCE
     assert buffer.until == due  # the node is gone, and is no longer waited for
     return buffer.dropped["late"]
@@ -72,6 +75,10 @@ def test_a_slow_node_is_waited_for_but_not_for_ever():
 
 def test_a_node_whose_clock_is_behind_loses_only_its_first_samples():
     assert late_samples([40] * 12) == 2
+
+
+def test_a_poll_that_never_ends_does_not_stop_the_engine():
+    assert Watermark().complete_until(DAY, polls=[0]) == DAY - PATIENCE
 
 
 def test_an_event_is_released_at_once_with_its_gpu_and_owner():
