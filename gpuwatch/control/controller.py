@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,11 @@ from typing import Any, TypeVar
 from gpuwatch.actuators.command import run_command
 from gpuwatch.actuators.result import Result, Status
 from gpuwatch.config import Config
+from gpuwatch.config.schema import Mode
 from gpuwatch.control.guards import Situation, objection
 from gpuwatch.control.ledger import Ledger
 from gpuwatch.control.proposal import Proposal
+from gpuwatch.model.errors import UserError
 from gpuwatch.model.finding import Finding
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,7 @@ class Controller:
     """All progress is read from the ledger, so nothing is repeated, whenever the process dies."""
 
     def __init__(self, config: Config, ledger: Ledger, clock: Callable[[], int]) -> None:
+        _check_programs(config)
         self._config = config
         self._ledger = ledger
         self._clock = clock
@@ -90,3 +94,13 @@ class Controller:
 
     async def _in_ledger_thread(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._ledger_thread, function, *arguments)
+
+
+def _check_programs(config: Config) -> None:
+    """A step is tried only once, so a misspelt program must not wait for a finding to show it."""
+    for playbook in config.playbooks:
+        for number, step in enumerate(playbook.steps, start=1):
+            if playbook.mode is Mode.AUTOMATIC and not shutil.which(step.argv[0]):
+                raise UserError(
+                    f"playbook {playbook.name}, step {number}: the first item of argv is not an executable"
+                )

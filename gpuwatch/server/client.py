@@ -12,6 +12,8 @@ from gpuwatch.model.errors import UserError
 
 
 def fetch_findings(url: str) -> dict[str, Any]:
+    if "@" in url:
+        raise UserError("--url takes no password; set GPUWATCH_TOKEN to the analyzer's token")
     base = url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}"
     try:
         request = Request(f"{base}/api/v1/findings")

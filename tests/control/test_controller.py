@@ -103,6 +103,13 @@ def test_dry_runs_show_the_cap_without_using_it_up(site):
     assert len(site.received()) == 3
 
 
+def test_a_missing_program_stops_the_start_unless_it_is_a_dry_run(site):
+    steps = [["true"], ["drain --key s3cret"]]
+    assert site.review(a_finding(), steps=steps, mode="dry_run") == ["dry_run"]
+    with pytest.raises(UserError, match="playbook p, step 2: the first item of argv is not an executable"):
+        site.review(steps=steps)
+
+
 def test_steps_run_in_order_until_one_fails(site):
     for _ in range(4):
         statuses = site.review(a_finding(), steps=[["true"], ["false"], site.keep])

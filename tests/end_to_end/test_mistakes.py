@@ -52,5 +52,6 @@ def test_a_second_analyzer_on_one_state_folder(tmp_path):
 
 def test_status_with_no_analyzer(tmp_path):
     assert "no analyzer answers" in complaint(tmp_path, "status", "--url", f"127.0.0.1:{free_port()}")
+    assert "s3cret" not in complaint(tmp_path, "status", "--url", f"me:s3cret@127.0.0.1:{free_port()}")
     with HttpStub("<html>") as other:
         assert "not the address of a gpuwatch" in complaint(tmp_path, "status", "--url", other.address)
