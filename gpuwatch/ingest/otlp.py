@@ -167,12 +167,11 @@ def _adopt(node: str, points: list[tuple[str, NumberDataPoint]]) -> list[Row]:
         point.time_unix_nano = began
         for id_ in (pair.value for pair in point.attributes if pair.key == wire.GPU_ID):
             given = id_.string_value
-            uuid = given if given.startswith("GPU-") else None
-            key = id_.string_value = uuid or f"{node}/{given}"  # An id such as "gpu0" is on every host.
+            # An id such as "gpu0" is on every host. It stands in for the UUID, as the GPU's only name.
+            key = id_.string_value = given if given.startswith("GPU-") else f"{node}/{given}"
             if name.startswith("hw.gpu.") and not given.startswith("MIG-") and key not in gpus:
-                _required(given, wire.GPU_ID)
                 model = _optional(_attributes(point.attributes), wire.MODEL)
-                gpus[key] = key, _required(node, wire.NODE), None, uuid, model
+                gpus[key] = key, _required(node, wire.NODE), None, _required(given, wire.GPU_ID), model
     return list(gpus.values())
 
 

@@ -164,7 +164,7 @@ def stock_request(host):
 def test_another_senders_hardware_metrics():
     telemetry = decode(stock_request("a"), stock_request("b"))
     assert telemetry.gpus.filter(node="a").rows() == [
-        ("a/gpu0", "a", None, None, "L4"),
+        ("a/gpu0", "a", None, "gpu0", "L4"),
         ("GPU-a", "a", None, "GPU-a", "L4"),
     ]
     assert telemetry.samples.rows() == [
