@@ -228,5 +228,15 @@ def test_usage_covers_the_whole_run_and_never_goes_back(host):
 
 
 def test_a_hostile_process_name(host):
-    host.process(10, ["a) S 7 (\n"], parent=3)
-    assert Proc(host.proc).stat(10)[:2] == ("a) S 7 (\n", 3)
+    host.process(10, ["a) S 7 (\n\x1b[2J"], parent=3)
+    assert Proc(host.proc).stat(10).parent == 3
+    node = Node(host)
+    node.run("a", 10)
+    node.owners()
+    assert node.last["GPU-a"].processes[0].name == r"'a) S 7 (\n\x1b[2J'"
+
+
+def test_a_job_folder_that_cannot_be_listed_is_a_failure(host):
+    host.write("jobs", "not a folder")
+    with pytest.raises(NotADirectoryError):
+        Node(host).owners()
