@@ -10,6 +10,10 @@ INFERRED_PREFIX = "inferred:"
 
 def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
     """Add `crew`, one number for a job's rows in one minute, and `inferred`. A shared GPU stands alone."""
+    inventory = inventory.with_columns(
+        pl.col("node", "model").rank("dense").fill_null(0).name.suffix("_number"),
+        node_size=pl.len().over("node"),
+    )
     minutes = minutes.with_row_index("row").with_columns(
         inferred=pl.col("job").is_null() & pl.col("occupied") & ~pl.col("shared")
     )
@@ -21,8 +25,7 @@ def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
         minutes = minutes.with_columns(minutes["job"].clone().scatter(guesses["row"], guesses["job"]))
     together = pl.col("job").is_not_null() & ~pl.col("shared")
     return minutes.with_columns(
-        look_up(inventory, "gpu"),
-        look_up(inventory.select(node_size=pl.len().over("node")), "node_size"),
+        *(look_up(inventory, name) for name in ("gpu", "node_size", "model_number")),
         # The minute leads the number, so that it is unique among other calls' rows too.
         crew=pl.col("time") // MINUTE * 2**32
         + pl.when(together)
@@ -33,13 +36,19 @@ def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
 
 def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
     """GPUs of a node whose memory rose together are one job, and so are whole nodes that match closely."""
-    nodes = inventory.with_columns(pl.col("node", "model").rank("dense").fill_null(0).name.suffix("_number"))
-    node, model = look_up(nodes, "node_number"), look_up(nodes, "model_number")
+    node, model = look_up(inventory, "node_number"), look_up(inventory, "model_number")
     sizes = minutes.group_by("time", node).agg(node_size=pl.col("id").n_unique())
 
-    rows = _cluster(rows.with_columns(node, model), ["time", "node_number"], pl.col("tenure"), MINUTE)
+    rows = _cluster(
+        rows.with_columns(node, model, look_up(inventory, "index")),
+        ["time", "node_number"],
+        pl.col("tenure"),
+        MINUTE,
+    )
     # Where the recording begins in mid-job there is no rise to see, only similar amounts.
-    rows = _cluster(rows, ["cluster"], pl.col("memory_when_found").log1p().fill_null(-1), 0.2)
+    rows = _cluster(
+        _level_data_parallel(rows), ["cluster"], pl.col("memory_when_found").log1p().fill_null(-1), 0.2
+    )
     groups = (
         rows.group_by("cluster")
         .agg(
@@ -76,6 +85,21 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
     return members.with_columns(first).select(
         "row", job=pl.lit(names).gather(pl.col("place").min().over("cluster") - 1)
     )
+
+
+def _level_data_parallel(rows: pl.DataFrame) -> pl.DataFrame:
+    """A first GPU with several times the memory of its like neighbours is DataParallel's, and one of them."""
+    memory, is_first = pl.col("memory_when_found"), pl.col("index") == pl.col("index").min()
+    if rows["memory_when_found"].null_count() == len(rows):
+        return rows
+    rest = memory.filter(~is_first)
+    gathers = (
+        is_first
+        & (rest.count() >= 2)
+        & (rest.max() < 1.2 * rest.min())
+        & (memory / rest.min()).is_between(1.6, 6.5)
+    )
+    return rows.with_columns(pl.when(gathers).then(rest.min()).otherwise(memory).over("cluster"))
 
 
 def _cluster(rows: pl.DataFrame, within: list[str], value: pl.Expr, apart: float | pl.Expr) -> pl.DataFrame:

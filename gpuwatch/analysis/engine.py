@@ -41,7 +41,7 @@ MINUTES = pl.Schema(
 
 @dataclass(frozen=True)
 class EngineState:
-    """A few rows for each GPU, and the open spells and findings. It does not grow with time."""
+    """A few rows for each GPU, and the open spells and findings. It grows only with the GPUs seen."""
 
     until: int = 0
     closed: int = 0

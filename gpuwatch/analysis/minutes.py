@@ -48,6 +48,7 @@ _LAST = (
     "quiet_at",
     "stopped_at",
     "longest_pause",
+    "lull_before_blip",
     "longest_spin",
     "spun_for",
     "spun_before",
@@ -77,6 +78,8 @@ def _shares() -> dict[str, pl.Expr]:
         "active": owned & pl.col("active"),
         "working": (owned & pl.col("working")) * (1 - pl.col("spin")),
         "spinning": owned * pl.col("spin"),
+        # A rank that copies out a checkpoint reads 4 to 8%; one that is stuck, less.
+        "trickling": running & ~pl.col("working") & pl.col("instant_load").is_between(4, 9),
         "paused": running & pl.col("paused"),
         "flagged": pl.col("standing") >= 0,
         "capped": clock_reason(POWER_CAP),

@@ -1,5 +1,7 @@
 """What may and may not count against a job."""
 
+import re
+
 import pytest
 
 from gpuwatch.analysis.coverage import gaps
@@ -7,6 +9,7 @@ from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.model.time import MINUTE, SECOND
 from tests.analysis.recordings import BUSY, LOADED, SPINNING, at, record, told
 from tests.support.engine import DEFAULTS, replay
+from tests.support.outside import ROOT
 
 
 def stops_at_ten(minute, gpu):
@@ -100,3 +103,58 @@ def test_the_report_says_what_could_not_be_checked():
     assert "idle (needs 30 min)" in time_note
     assert "imbalance" not in time_note
     assert "idle or just free" in jobs_note
+
+
+def test_stray_readings_do_not_end_a_hang():
+    def reading(minute, gpu):
+        stray = {"copy_utilization": 1, "utilization": 97} if gpu == 1 and minute % 4 >= 3.5 else {}
+        return stops_at_ten(minute, gpu) | (stray if minute > 10 else {})
+
+    assert [hang.resolved_at for hang in replay(*record(40, reading)).alarms] == [None]
+
+
+def test_ranks_may_wait_for_one_that_is_still_loading():
+    assert (
+        replay(
+            *record(
+                30,
+                lambda minute, gpu: (
+                    stops_at_ten(10, gpu) if 1 < minute < 8 else LOADED if minute <= 1 else BUSY
+                ),
+            )
+        ).alarms
+        == []
+    )
+
+
+def test_a_gpu_that_wakes_for_a_moment_now_and_then_is_called_idle_once():
+    def reading(minute, _):
+        return LOADED | ({"utilization": 1} if minute % 35 == 0 else {})
+
+    assert [finding.kind for finding in replay(*record(300, reading, gpus=1)).alarms].count("idle") == 1
+
+
+def test_data_parallel_is_recognised_in_mid_job_without_labels():
+    def reading(_, gpu):
+        return (
+            BUSY
+            if gpu == 0
+            else {"utilization": 6, "copy_utilization": 2, "power": 140, "memory_used": 15_000}
+        )
+
+    assert told(replay(*record(30, reading, gpus=4, jobs=[])).alarms) == [("imbalance/data_parallel", [0])]
+
+
+def test_the_documented_settings_are_the_defaults():
+    section = (ROOT / "docs/findings.md").read_text().partition("## Settings")[2].partition("## Fault")[0]
+    documented = {}
+    for name, after, clear_after, others in re.findall(r"^\| `(\w+)` \|(.*)\|(.*)\|(.*)\|$", section, re.M):
+        cells = {"after": after.strip("` "), "clear_after": clear_after.strip("` ")}
+        documented[name] = {key: value for key, value in cells.items() if value} | dict(
+            re.findall(r"`(\w+): (.+?)`", others)
+        )
+
+    assert Detectors.model_validate(documented) == DEFAULTS
+    assert {name: set(keys) for name, keys in documented.items()} == {
+        name: set(dict(detector)) - {"enabled"} for name, detector in DEFAULTS if name != "anomaly"
+    }

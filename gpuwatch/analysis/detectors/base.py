@@ -68,7 +68,10 @@ class Detector(Settings):
 
 @dataclass(frozen=True)
 class Symptom:
-    """Expressions over GPU-minutes. A column named after each earlier detector holds that one's cause."""
+    """Expressions over GPU-minutes, whose columns come from `minutes.py`, `context.py` and `accounts.split`.
+
+    A column named after each earlier detector holds that one's cause.
+    """
 
     cause: pl.Expr
     """Null on every GPU that the finding would not name."""

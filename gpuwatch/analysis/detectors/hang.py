@@ -2,7 +2,7 @@ import math
 
 import polars as pl
 
-from gpuwatch.analysis.context import across_job
+from gpuwatch.analysis.context import RECENT_MINUTES, across_job, window_sum
 from gpuwatch.analysis.detectors.base import Facts, MinuteDetector, Symptom, Words, first_of
 from gpuwatch.model.finding import Kind
 from gpuwatch.model.settings import Duration
@@ -13,6 +13,9 @@ WRITING = 1  # MB a second: a checkpoint, not a log
 _COINCIDENCE = 0.001
 _TRANSFERRING = 100  # MB a second
 _CORES_PER_WAITING_RANK = 2.5  # NCCL's own threads spin on one or two
+_ALIASING_STEP = 20 * SECOND
+
+_longest_pause = across_job(pl.col("longest_spin").max())
 
 
 class Hang(MinuteDetector):
@@ -29,10 +32,34 @@ class Hang(MinuteDetector):
 
     after: Duration = 150 * SECOND
     clear_after: Duration = 0
-    busy_host_after: Duration = 10 * MINUTE
-    """The wait while the job's CPUs or its node's network are busy."""
+    busy_after: Duration = 10 * MINUTE
+    """The wait while the job may be starting, saving, compiling or transferring."""
     longest_wait: Duration = 30 * MINUTE
     """The most that a job's own pauses can lengthen the wait to."""
+
+    def measures(self) -> list[dict[str, pl.Expr]]:
+        copying = window_sum(pl.when(pl.col("job_spinning") > 0).then("trickling"), RECENT_MINUTES) > 0
+        # Such steps can miss all the work between two saves.
+        return [{"saves_again": copying & (pl.col("step") > _ALIASING_STEP)}]
+
+    def patience(self) -> pl.Expr:
+        # Samples of a job that often pauses can fall in one pause after another by chance.
+        step, spun = pl.col("step"), pl.col("spun_before").fill_null(0)
+        pause_share = across_job(((spun + step / 2) / (spun + pl.col("worked_for") + step)).max())
+        beyond_chance = step * math.log(_COINCIDENCE) / pause_share.log()
+        learned = pl.max_horizontal(1.5 * _longest_pause, beyond_chance)
+
+        computing = pl.col("cpu_cores") > _CORES_PER_WAITING_RANK * pl.min_horizontal("ranks", "node_size")
+        may_be_busy = pl.any_horizontal(
+            across_job((computing | (pl.col("network_mb_per_s") > _TRANSFERRING)).any()),
+            across_job(pl.col("saves_again").any()),
+            across_job(pl.col("worked_for").max()) == 0,  # ranks wait for the one that loads
+        )
+        return pl.max_horizontal(
+            self.after,
+            learned.clip(upper_bound=self.longest_wait),
+            pl.when(may_be_busy).then(self.busy_after),
+        )
 
     def symptom(self) -> Symptom:
         spins = pl.col("spinning") > 0
@@ -47,27 +74,16 @@ class Hang(MinuteDetector):
             & ((pl.col("ranks") > 1) | (~pl.col("inferred") & (pl.col("worked_for") > 0)))
         )
         stopped = pl.col("member") & ~spins
-        longest_pause = across_job(pl.col("longest_spin").max())
-        # Samples of a job that often pauses can fall in one pause after another by chance.
-        step, spun = pl.col("step"), pl.col("spun_before").fill_null(0)
-        pause_share = across_job(((spun + step / 2) / (spun + pl.col("worked_for") + step)).max())
-        beyond_chance = step * math.log(_COINCIDENCE) / pause_share.log()
-        computing = pl.col("cpu_cores") > _CORES_PER_WAITING_RANK * pl.min_horizontal("ranks", "node_size")
-        busy_host = across_job((computing | (pl.col("network_mb_per_s") > _TRANSFERRING)).any())
         return Symptom(
             cause=first_of(rank_stopped=stuck & stopped, unknown=stuck & spins & ~across_job(stopped.any())),
-            after=pl.max_horizontal(
-                self.after,
-                pl.max_horizontal(1.5 * longest_pause, beyond_chance).clip(upper_bound=self.longest_wait),
-                pl.when(busy_host).then(self.busy_host_after),
-            ),
+            after=self.patience(),
             onset=across_job(pl.col("stopped_at").max()),
             evidence={
                 "job_gpus": pl.col("ranks"),
                 "waiting_gpus": across_job(spins.sum()),
                 "waiting_power_w": across_job(pl.when(spins).then("power").mean()),
                 "utilization_percent": pl.col("utilization"),
-                "longest_earlier_pause_s": longest_pause / SECOND,
+                "longest_earlier_pause_s": _longest_pause / SECOND,
             },
         )
 
@@ -81,7 +97,7 @@ class Hang(MinuteDetector):
                 "loader or a file system. Then restart the job from its last checkpoint.",
             )
         return Words(
-            f"{facts.where} of {facts.whose} {facts.verb('reads', 'read')} 100% busy{at_power} with no work "
+            f"In {facts.whose}, {facts.where} {facts.verb('reads', 'read')} 100% busy{at_power} with no work "
             "done. No rank stands out.",
             "Suspect mismatched collectives or the network. Dump the ranks' stacks or NCCL's flight "
             "recorder, then restart the job from its last checkpoint.",

@@ -15,7 +15,8 @@ class Idle(MinuteDetector):
 
     Loading a model looks the same for some minutes. Work in bursts reads 0% at most instants, so any
     trace of it in another signal starts the wait again. Samples that are minutes apart can miss it all,
-    so there a job gets twice its longest lull so far. An empty GPU that nobody owns is just free.
+    so there a job gets twice its longest lull so far. So does one that wakes for a moment now and then,
+    which would otherwise be announced each time. An empty GPU that nobody owns is just free.
     """
 
     kind = Kind.IDLE
@@ -28,7 +29,9 @@ class Idle(MinuteDetector):
     def symptom(self) -> Symptom:
         idle = pl.col("judged") & pl.col("quiet") & ~across_job(found("hang").any())
         longest_lull = pl.when(pl.col("step") > _COARSE_STEP).then(across_job(pl.col("longest_pause").min()))
-        after = pl.max_horizontal(self.after, (2 * longest_lull).clip(upper_bound=6 * self.after))
+        woke_briefly = pl.when(pl.col("lull_before_blip") >= self.after).then("lull_before_blip")
+        habit = pl.max_horizontal(longest_lull, woke_briefly)
+        after = pl.max_horizontal(self.after, (2 * habit).clip(upper_bound=6 * self.after))
         job_quiet_for = pl.col("end") - pl.col("job_active_at")
         return Symptom(
             cause=first_of(no_process=idle & ~pl.col("holding"), holding_memory=idle),

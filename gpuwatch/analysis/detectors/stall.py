@@ -38,19 +38,19 @@ class Stall(MinuteDetector):
         at_full_speed = pl.col("long_utilization") * recent(pl.col("running")) / recent(pl.col("working"))
         fed = (at_full_speed >= _FULL_SPEED_PERCENT) & (pl.col("long_utilization") >= _STARVED_PERCENT)
         own = {
-            "spin_share": recent(pl.when("job_begun").then("spinning")) / window,
-            "quiet_share": pl.when(fed).then(recent(pl.col("paused")) / window).otherwise(0),
+            "own_spin_share": recent(pl.when("job_begun").then("spinning")) / window,
+            "own_quiet_share": pl.when(fed).then(recent(pl.col("paused")) / window).otherwise(0),
             "full_stops": recent(pl.col("full_stops")),
-            "gave_out": recent(hung | (pl.col("end") - pl.col("job_active_at") > _LONGEST_SILENCE)) > 0,
+            "own_gave_out": recent(hung | (pl.col("end") - pl.col("job_active_at") > _LONGEST_SILENCE)) > 0,
             "wrote": recent((pl.col("written_mb_per_s") > WRITING) & (pl.col("stalled") > 0)) > 0,
         }
         job = {
-            "spin_share": upper_median(pl.when(member & (pl.col("ranks") > 1)).then("spin_share")).fill_null(
-                0
-            ),
-            "quiet_share": across_job(pl.when(member).then("quiet_share").min()),
+            "spin_share": upper_median(
+                pl.when(member & (pl.col("ranks") > 1)).then("own_spin_share")
+            ).fill_null(0),
+            "quiet_share": across_job(pl.when(member).then("own_quiet_share").min()),
             "peer_spun_for": upper_median(pl.when(member).then("spun_for")),
-            "gave_out": across_job(pl.col("gave_out").any()),
+            "gave_out": across_job(pl.col("own_gave_out").any()),
         }
         return [own, job]
 
@@ -98,7 +98,7 @@ class Stall(MinuteDetector):
         if facts.cause == "rank_pause":
             what = f"{facts.where} {facts.verb('keeps', 'keep')} the rest of {facts.whose} waiting"
         else:
-            what = f"{facts.where} of {facts.whose} {facts.verb('pauses', 'pause together')}"
+            what = f"In {facts.whose}, {facts.where} {facts.verb('pauses', 'pause together')}"
         return Words(
             f"{what}, which costs {share:.0%} of the job's time.",
             advice,

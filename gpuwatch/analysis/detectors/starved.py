@@ -53,7 +53,9 @@ class Starved(MinuteDetector):
 
     def explain(self, facts: Facts) -> Words:
         cores = facts.evidence.get("job_cpu_cores")
-        if cores is None:
+        if facts.evidence.get("utilization_percent", 0) < 1:
+            advice = "It is as good as idle: ask its owner whether it is still needed."
+        elif cores is None:
             advice = "Add data loader workers and CPUs, prefetch, and put the data on local storage."
         elif cores >= _CPU_BOUND_CORES:
             advice = (
@@ -64,7 +66,7 @@ class Starved(MinuteDetector):
                 "Its CPUs are waiting too, so suspect storage: prefetch, and put the data on local disks."
             )
         return Words(
-            f"{facts.where} of {facts.whose} {facts.verb('waits', 'wait')} for input"
+            f"In {facts.whose}, {facts.where} {facts.verb('waits', 'wait')} for input"
             f"{facts.say(', busy only {utilization_percent:.0f}% of the time')}.",
             f"{advice} If the job simply has little to do, give it a smaller or shared GPU.",
         )

@@ -15,15 +15,16 @@ from gpuwatch.model.time import MINUTE
 
 _BUSY_PERCENT = 80
 _WAITING_RATIO = 0.75
+_SAME_WORK = 0.3  # the gap in work, as a share of the gap in utilisation; 1 in a pipeline
 _HOT_CELSIUS = 75
 _HOTTER_CELSIUS = 12
 
-busy, clock, heat, power, traffic = (
+busy, sm_clock, heat, power, traffic = (
     pl.when("member").then(f"recent_{name}")
     for name in ("utilization", "busy_clock", "temperature", "power", "copy_utilization")
 )
 busy_high, busy_low = pl.col("busy_high"), pl.col("busy_low")
-deficit = 1 - clock / pl.col("peer_clock")
+deficit = 1 - sm_clock / pl.col("peer_clock")
 
 
 class Straggler(MinuteDetector):
@@ -50,6 +51,7 @@ class Straggler(MinuteDetector):
         def mostly(duration: str) -> pl.Expr:
             return (window_mean(pl.col(duration) / pl.col("seen"), RECENT_MINUTES) > 0.5).fill_null(False)
 
+        one_model = across_job(pl.col("model_number").min() == pl.col("model_number").max())
         peers = {
             "mostly_capped": mostly("capped"),
             "mostly_heat_limited": mostly("heat_limited"),
@@ -57,7 +59,7 @@ class Straggler(MinuteDetector):
             "busy_high": upper_median(busy),
             "busy_low": lower_median(busy),
             "usually_busy": upper_median(pl.when("member").then("long_utilization")) >= _BUSY_PERCENT,
-            "peer_clock": upper_median(clock),
+            "peer_clock": pl.when(one_model).then(upper_median(sm_clock)),
             "peer_heat": lower_median(heat),
             "peer_power": across_job(power.median()),
             "peer_traffic": across_job(traffic.median()),
@@ -75,7 +77,7 @@ class Straggler(MinuteDetector):
 
         # Work differs between the GPUs by much less than utilisation does.
         work = pl.coalesce(pl.when(peer_traffic >= 2).then(traffic / peer_traffic), power / peer_power)
-        same_work = (work - 1).abs() < 0.3 * (
+        same_work = (work - 1).abs() < _SAME_WORK * (
             1 - pl.min_horizontal(busy, busy_low) / pl.max_horizontal(busy, busy_high)
         )
         # A job that pauses makes its paused rank look short of input.
@@ -129,7 +131,7 @@ class Straggler(MinuteDetector):
                 "slowdown_percent": 100 * slowdown,
                 "utilization_percent": busy,
                 "peer_utilization_percent": pl.when(lacks_input).then(busy_high).otherwise(busy_low),
-                "sm_clock_mhz": clock,
+                "sm_clock_mhz": sm_clock,
                 "peer_sm_clock_mhz": pl.col("peer_clock"),
                 "temperature_c": heat,
                 "peer_temperature_c": pl.col("peer_heat"),
@@ -137,36 +139,36 @@ class Straggler(MinuteDetector):
         )
 
     def explain(self, facts: Facts) -> Words:
-        clocks = facts.say(", at {sm_clock_mhz:,.0f} MHz against its peers' {peer_sm_clock_mhz:,.0f}")
+        clocks = facts.say(", at {sm_clock_mhz:,.0f} MHz against the others' {peer_sm_clock_mhz:,.0f}")
         busy = facts.say(
-            ", at {utilization_percent:.0f}% busy against its peers' {peer_utilization_percent:.0f}%"
+            ", at {utilization_percent:.0f}% busy against the others' {peer_utilization_percent:.0f}%"
         )
         heat = facts.say(" ({temperature_c:.0f} °C against {peer_temperature_c:.0f})")
         what, advice = {
             "thermal": (
-                f"It is overheating{heat}{clocks}",
+                f"overheating{heat}{clocks}",
                 "Checkpoint the job and move it off this node, then check the GPU's fans, airflow and heat "
                 "sink or coolant. A GPU that keeps overheating can fall off the bus.",
             ),
             "clock": (
-                f"It runs slow{clocks}",
+                f"a low clock{clocks}",
                 "Look for locked clocks or a lowered power limit (`nvidia-smi -q -d CLOCK,POWER`), "
                 "and undo them. If there are none, move the job and reset the GPU.",
             ),
             "link": (
-                "Its link is narrow or retrying",
+                "a narrow or retrying link",
                 "Move the job off this node, and check the PCIe width and `nvidia-smi nvlink -e`.",
             ),
             "input": (
-                f"It waits for input{busy}",
+                f"a wait for input{busy}",
                 "Check this rank's data loader: its CPU and NUMA binding, its node's storage, and whether "
                 "its shard is costlier to read.",
             ),
             "unknown": (
-                f"It needs longer for the same work{busy}",
+                f"the same work takes longer{busy}",
                 "Look for another process on this GPU, and run `dcgmi diag -r 3` on it after the job. If the "
                 "slowness follows the rank to another node, it is in the code.",
             ),
         }[facts.cause]
         cost = facts.say(" by about {slowdown_percent:.0f}%")
-        return Words(f"{facts.where} {facts.verb('slows', 'slow')} {facts.whose}{cost}. {what}.", advice)
+        return Words(f"{facts.where} {facts.verb('slows', 'slow')} {facts.whose}{cost}: {what}.", advice)

@@ -8,6 +8,7 @@ from gpuwatch.model.states import State
 from gpuwatch.model.time import MINUTE
 
 _JOB_STILL_GOING = 30 * MINUTE
+_BURSTS_PER_SAMPLE = 5  # so 15 in all, which chance does not explain even on one GPU of thousands
 _JOB_AT_WORK = 5 * MINUTE
 
 # For the detectors that follow. A GPU that has worked and is quiet for now still counts.
@@ -45,10 +46,13 @@ class UnusedGpus(MinuteDetector):
         after = pl.when(between_phases).then(3 * self.after).otherwise(self.after)
         # Among peers that work in bursts, zeros may be chance: count how often a peer was seen at work.
         chances = across_job(pl.col("active_samples").sum() / pl.col("begun").sum())
+        in_bursts = across_job(pl.col("long_utilization").filter("begun").median()) < 70
         return Symptom(
             cause=first_of(unused_gpus=left_out),
             after=pl.when(job_quiet_for < _JOB_AT_WORK + step).then(after),
-            samples=pl.when("holding").then(chances / 2.5).otherwise(chances),
+            samples=pl.when(pl.col("holding") & in_bursts)
+            .then(chances / _BURSTS_PER_SAMPLE)
+            .otherwise(chances),
             evidence={
                 "job_gpus": across_job(pl.len()),
                 "memory_used_mib": pl.col("memory_used"),
@@ -58,8 +62,7 @@ class UnusedGpus(MinuteDetector):
 
     def explain(self, facts: Facts) -> Words:
         return Words(
-            f"{facts.where} {facts.verb('is', 'are')} left unused by {facts.whose}"
-            f"{facts.say(', which has {job_gpus:.0f}')}.",
+            f"{facts.where} {facts.verb('is', 'are')} left unused by {facts.whose}.",
             "Ask for fewer GPUs, or start one process for each (`torchrun --nproc-per-node`, with "
             "DistributedDataParallel). Check CUDA_VISIBLE_DEVICES, and that the code does not name `cuda:0`.",
         )

@@ -31,7 +31,7 @@ def add_liveness(timeline: Timeline) -> None:
     # A gauge that first appears on a GPU we know is news; at the first sample it may be days old.
     timeline.add(
         repeats=repeats,
-        vanished=~has_memory & pl.col("had_memory").fill_null(False),
+        vanished=~has_memory & pl.col("had_memory").fill_null(False) & pl.col("up").ne_missing(1),
         new_xid=pl.when((xid > 0) & xid.ne_missing(earlier_xid) & ~GPU.starts).then(xid.cast(pl.Int32)),
         old_xid=pl.when((xid > 0) & GPU.starts).then(xid.cast(pl.Int32)),
         xid_cleared=(xid == 0) & (earlier_xid > 0),
@@ -50,18 +50,24 @@ def add_liveness(timeline: Timeline) -> None:
     timeline.accumulate(GPU.total, flickers=(~pl.col("repeats")).cast(pl.Int64))
     # A burn-in is flat too, but not to the milliwatt, and its energy goes on growing.
     cannot_be_steady = (pl.col("energy") > 0) | ((power != power.round()) & (pl.col("utilization") > 0))
-    used_to_vary = pl.col("flickers") >= 10
+    # Data that begins after the loss never varied, but has the clocks and not the memory.
+    used_to_vary = (pl.col("flickers") >= 10) | (~has_memory & pl.col("sm_clock").is_not_null())
     stuck = (
         used_to_vary
         & cannot_be_steady
         & (time - pl.col("changed_at") >= pl.max_horizontal(10 * MINUTE, 4 * pl.col("step")))
     )
-    timeline.add(frozen=((pl.col("repeats") & pl.col("vanished")) | stuck).fill_null(False))
+    idles_steadily = (pl.col("utilization") == 0) & (power == power.round())
+    timeline.add(frozen=((pl.col("repeats") & pl.col("vanished") & ~idles_steadily) | stuck).fill_null(False))
     timeline.add(dead=pl.any_horizontal("frozen", "off_bus", pl.col("up") == 0).fill_null(False))
 
 
 def add_health(timeline: Timeline) -> None:
-    """Add `standing` (a fatal error's Xid, or 0 for a counter, until it is repaired) and `down`."""
+    """Add `standing` and `down`.
+
+    A fatal error *stands* until a reset or an hour's proof of work: `standing` is its Xid, 0 if a counter
+    showed it, and negative or null otherwise. The GPU is `down`, and loses its time, only until it works.
+    """
     gauge = pl.coalesce("new_xid", "old_xid")
     error = pl.coalesce(
         "logged_fatal", pl.when(gauge.is_in(_FATAL_XIDS)).then(gauge), pl.when(uncorrected).then(0)

@@ -39,8 +39,15 @@ def add_spin(timeline: Timeline) -> None:
     )
     _count_flat_power(timeline)
 
+    # Odd readings do not end a wait while the power has not moved.
+    waits = pl.col("no_traffic") | pl.col("low_power")
+    barely_differs = (load >= 90) & (pl.col("copy_utilization").fill_null(0) <= 1) & _power_is_flat()
+    timeline.accumulate(
+        TENURE.latest, spins=pl.when(waits).then(True).when(~barely_differs.fill_null(False)).then(False)
+    )
+
     # The exporter's counter sees pauses between samples, but takes arithmetic with no traffic for one.
-    spins = pl.col("no_traffic") | pl.col("low_power")
+    spins = pl.col("spins").fill_null(False)
     computes = ((suspect & ~spins) | (pl.col("sm_active") > 0.9)).fill_null(False)
     counted = pl.when(~computes).then(rate("spinning_seconds").clip(upper_bound=1))
     timeline.add(spin=pl.coalesce(counted, spins.cast(pl.Float64)))
@@ -73,9 +80,13 @@ def _far_below_work() -> pl.Expr:
     return (power < 0.5 * peak) | ((power < 0.7 * peak) & (power < 1.35 * resting))
 
 
+def _power_is_flat() -> pl.Expr:
+    return (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.02 * power)
+
+
 def _count_flat_power(timeline: Timeline) -> None:
     """Light kernels draw as little, but unevenly. Power is still settling over a wait's first two samples."""
     timeline.add(settling=pl.col("low_power") & TENURE.previous(pl.col("low_power")))
     pair = pl.col("settling") & TENURE.previous(pl.col("settling"))
-    flat = (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.02 * power)
-    timeline.accumulate(TENURE.total, low_pairs=pair.cast(pl.Int64), flat_pairs=(pair & flat).cast(pl.Int64))
+    flat = pair & _power_is_flat()
+    timeline.accumulate(TENURE.total, low_pairs=pair.cast(pl.Int64), flat_pairs=flat.cast(pl.Int64))
