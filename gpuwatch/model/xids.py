@@ -26,7 +26,7 @@ XIDS = {
     68: Xid("application", "video decoder exception", fatal=False),
     69: Xid("application", "engine class error", fatal=False),
     74: Xid("link", "NVLink error"),
-    OFF_BUS: Xid("off_bus", "GPU has fallen off the bus"),
+    OFF_BUS: Xid("off_bus", "fallen off the bus"),
     92: Xid("memory", "high rate of single-bit ECC errors", fatal=False),
     94: Xid("memory", "contained memory error", fatal=False),
     95: Xid("memory", "uncontained memory error"),
