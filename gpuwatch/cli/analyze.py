@@ -8,19 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-import polars as pl
 import typer
-from tzlocal import get_localzone_name
 
-from gpuwatch.analysis.detectors import Detectors
-from gpuwatch.audit import run_audit
 from gpuwatch.cli import prometheus_options as server
 from gpuwatch.ingest.intake import Intake
-from gpuwatch.ingest.recording import read
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.time import SECOND, parse_duration
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from gpuwatch.ingest.prometheus import Prometheus
 
 _CLOCKS = "Clocks"
@@ -36,7 +33,7 @@ def command(
         list[Path] | None,
         typer.Argument(
             metavar="FILE",
-            help="CSV, Parquet, nvidia-smi, dmon or Prometheus output, and kernel logs; plain or compressed.",
+            help="CSV, Parquet, nvidia-smi, dmon or Prometheus output, and kernel logs; - is stdin.",
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -76,6 +73,10 @@ def command(
     ] = None,
 ) -> None:
     """Report on recorded telemetry, from files or a Prometheus. Exits 0 whatever it finds."""
+    from gpuwatch.audit import run_audit
+    from gpuwatch.config import load
+    from gpuwatch.ingest.recording import read
+
     source = server.connect(prometheus, match, token_file, user, tenant)
     if not (files or source):
         raise UserError("name the files to analyze, or give --prometheus URL")
@@ -87,7 +88,7 @@ def command(
         raise UserError(f"--html would overwrite the input {html}")
     if html and not html.parent.is_dir():
         raise UserError(f"cannot write {html}: there is no folder {html.parent}")
-    detectors, zone = _detectors(config), _zone(timezone)
+    detectors, zone = load(config).detectors, _zone(timezone)
     intake = Intake(
         zone.key,
         start=_instant("--start", start, zone),
@@ -96,7 +97,8 @@ def command(
     )
     end = _instant("--until", until, zone) or int(time.time() * SECOND)
     history = _history(source, end - _duration("--last", last or "1d"), end, intake) if source else None
-    recording = read(files or (), one_job=one_job, jobs=jobs, history=history, intake=intake)
+    paths = [Path("/dev/stdin") if path == Path("-") else path for path in files or ()]
+    recording = read(paths, one_job=one_job, jobs=jobs, history=history, intake=intake)
     audit = run_audit(recording, detectors, charts=html is not None)
 
     # Each kind of output has libraries that the others should not wait for.
@@ -116,15 +118,7 @@ def command(
             raise UserError(f"cannot write {html}: {error.strerror}") from error
 
 
-def _detectors(config: Path | None) -> Detectors:
-    if config is None:
-        return Detectors()
-    from gpuwatch.config import load
-
-    return load(config).detectors
-
-
-def _history(source: "Prometheus", start: int, end: int, intake: Intake) -> Iterator[pl.DataFrame]:
+def _history(source: "Prometheus", start: int, end: int, intake: Intake) -> Iterator["pl.DataFrame"]:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -139,6 +133,8 @@ def _history(source: "Prometheus", start: int, end: int, intake: Intake) -> Iter
 
 
 def _zone(name: str | None) -> ZoneInfo:
+    from tzlocal import get_localzone_name
+
     try:
         return ZoneInfo(name or get_localzone_name() or "UTC")
     except (ZoneInfoNotFoundError, ValueError, OSError) as error:

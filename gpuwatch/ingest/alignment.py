@@ -44,6 +44,26 @@ class Aligner:
         return pl.concat([samples.filter(~mixed), aligned], how="diagonal").sort("time")
 
 
+class MemoryCover:
+    """When some file was recording each GPU's memory. At other times, no reading is no sign of a fault."""
+
+    def __init__(self, sources: pl.DataFrame, extents: pl.DataFrame) -> None:
+        recording = pl.col("signals").str.contains("memory_used")
+        self._needed = 0 < len(extents.filter(recording)) < len(extents)
+        spans = sources.join(extents.filter(recording), on="origin").select("gpu", "first", "last")
+        self._spans = spans.unique().sort("first").with_columns(pl.col("last").cum_max().over("gpu"))
+
+    def vouch(self, samples: pl.DataFrame) -> pl.DataFrame:
+        """Mark a GPU as `up` in the samples that come after such a file's end."""
+        if not self._needed:
+            return samples
+        spans = samples.select("time", "gpu").join_asof(
+            self._spans, left_on="time", right_on="first", by="gpu", check_sortedness=False
+        )
+        ended = pl.when(spans["time"] >= spans["last"]).then(1.0)
+        return samples.with_columns(up=pl.coalesce(pl.col("^up$"), ended))
+
+
 def _read_at(name: str) -> pl.Expr:
     return pl.when(pl.col(name).is_not_null()).then(_TIME)
 

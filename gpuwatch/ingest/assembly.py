@@ -7,7 +7,7 @@ from gpuwatch.ingest.ownership import Ownership
 from gpuwatch.model.signals import SIGNALS
 from gpuwatch.model.telemetry import Telemetry
 
-_SUMMED_OVER_SLICES = {"memory_used", "memory_free", "memory_reserved", "memory_total", "processes"}
+_SUMMED_OVER_SLICES = {"memory_used", "processes"}
 
 
 class Assembler:

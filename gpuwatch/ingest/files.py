@@ -41,8 +41,8 @@ def contents(path: Path, text: Text, intake: Intake) -> Iterator[pl.DataFrame] |
         return parquet.tables(path)
     if "\0" in start[:8]:
         raise UserError("it is neither UTF-8 text nor Parquet")
-    if start.startswith("{") and '"MESSAGE"' not in start:
-        return map(matrix.without_overlap, matrix.tables((piece.encode() for piece in text.pieces()), intake))
+    if matrix.is_answer(text):
+        return matrix.tables((piece.encode() for piece in text.pieces()), intake)
     if columns := dmon.find_header(text):
         return dmon.tables(text, columns, intake)
     if exposition.is_exposition(text):

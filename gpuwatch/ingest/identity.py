@@ -23,5 +23,8 @@ def identify(sources: pl.DataFrame) -> pl.DataFrame:
 
 def roster(sources: pl.DataFrame) -> pl.DataFrame:
     """The GPUS table of identified sources. Where they disagree, the last one wins."""
-    described = sources.drop_nulls("gpu").group_by("gpu").agg(pl.col(*GPUS.names()[1:]).drop_nulls().last())
-    return described.sort("node", "index", "gpu")
+    known = pl.col(*GPUS.names()[1:], "address").drop_nulls().last()
+    described = sources.drop_nulls("gpu").group_by("gpu").agg(known)
+    # With neither an index nor a UUID, the address is all that names the GPU.
+    name = pl.col("uuid").fill_null(pl.when(pl.col("index").is_null()).then("PCI:" + pl.col("address")))
+    return described.with_columns(name).drop("address").sort("node", "index", "gpu")

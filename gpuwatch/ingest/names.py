@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from gpuwatch.analysis.samples.classify import SIGNALS_READ
 from gpuwatch.model.signals import SIGNALS, Name
 
 DCGM = "DCGM_FI_"
@@ -36,13 +37,14 @@ ROLES = {
 PLACE = ("node", "target", "index", "uuid", "address", "slice")
 LABELS = tuple(role for role in ROLES if role not in ("time", "metric", "value"))
 
+# What no check looks at is never fetched or parsed.
+_READ = [signal for signal in SIGNALS.values() if signal.name in SIGNALS_READ]
 # dcgm-exporter 1.x wrote `dcgm_` and the classic name in lower case, but for these.
 _FIRST_NAMES = {
     "utilization": "dcgm_gpu_utilization",
     "copy_utilization": "dcgm_mem_copy_utilization",
     "encoder_utilization": "dcgm_enc_utilization",
     "decoder_utilization": "dcgm_dec_utilization",
-    "memory_clock": "dcgm_memory_clock",
 }
 _UNIT = re.compile(r"[\[(]([^\])]*)[\])]\s*$")
 
@@ -59,7 +61,7 @@ def unit(column: str) -> str | None:
 
 
 def _metrics() -> Iterator[tuple[str, Name]]:
-    for signal in SIGNALS.values():
+    for signal in _READ:
         for classic in filter(None, (signal.classic, *signal.aliases)):
             yield DCGM + classic, Name(signal.name)
             yield (
@@ -82,7 +84,7 @@ METRICS = {
 }
 READ_METRICS = (*METRICS, OWNER)
 _COLUMNS = {fold(metric): meaning for metric, meaning in METRICS.items()} | {
-    fold(name): Name(signal.name) for signal in SIGNALS.values() for name in (*signal.smi, signal.name)
+    fold(name): Name(signal.name) for signal in _READ for name in (*signal.smi, signal.name)
 }
 _RANKS = {name: rank for rank, name in enumerate(_COLUMNS)}
 

@@ -62,7 +62,7 @@ class Prometheus:
         self._headers()
 
     async def samples(self, start: int, end: int, timeout: int, intake: Intake) -> Iterator[pl.DataFrame]:
-        """Long tables of what was stored after `start`, up to `end`. They are parsed as they are taken."""
+        """Tables of what was stored after `start`, up to `end`. They are parsed as they are taken."""
         form = {
             "query": f"{{{self._selector}}}[{-((start - end) // SECOND)}s]",
             "time": f"{end / SECOND:.3f}",

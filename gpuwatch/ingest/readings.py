@@ -47,7 +47,10 @@ def normalise(table: pl.DataFrame, origin: str, intake: Intake) -> Readings:
         rows = keys.with_columns(values["value"], metric=table[roles["metric"][0]])
         rows = rows.pivot("metric", index=["time", "source"], values="value", aggregate_function="max")
     else:
-        rows = keys.with_columns(parse_numbers(table.select(*names.signals_in(table.columns)), intake))
+        cells = table.select(
+            pl.selectors.by_name(*names.signals_in(table.columns), names.OWNER, require_all=False)
+        )
+        rows = keys.with_columns(parse_numbers(cells, intake))
     rows = _signals(rows, intake)
 
     unnamed = pl.all_horizontal(pl.col("index", "uuid", "address").is_null())

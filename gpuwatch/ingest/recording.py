@@ -1,17 +1,19 @@
 """Files of any format, and a Prometheus's history, as one stream of telemetry in time order."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
 from gpuwatch.ingest import files
+from gpuwatch.ingest.alignment import MemoryCover
 from gpuwatch.ingest.assembly import Assembler, label, merge
 from gpuwatch.ingest.events import KernelLog
+from gpuwatch.ingest.formats import matrix
 from gpuwatch.ingest.identity import identify, roster
 from gpuwatch.ingest.intake import Intake
 from gpuwatch.ingest.labels import SOURCES
+from gpuwatch.ingest.lookback import without_repeats
 from gpuwatch.ingest.nodes import EXTENTS, name_nodes
 from gpuwatch.ingest.readings import normalise
 from gpuwatch.ingest.spill import Spill
@@ -20,8 +22,8 @@ from gpuwatch.model.signals import SIGNALS
 from gpuwatch.model.telemetry import ALLOCATIONS, EVENTS, Telemetry
 from gpuwatch.model.time import DAY, MINUTE
 
-CHUNK_ROWS = 400_000
-ONE_JOB = "job"
+CHUNK_ROWS = 250_000
+ONE_JOB = "unnamed"
 _UNDATED_BEFORE = 3650 * DAY
 
 
@@ -44,6 +46,8 @@ def read(
                 store.logs.append(found)
             else:
                 store.add(str(path), found)
+            if matrix.is_answer(text):
+                store.answers.append(str(path))
     if history is not None:
         store.add("Prometheus", history)
     recording = Recording(store, intake, chunk_rows)
@@ -65,6 +69,8 @@ class _Store:
         self.signals: set[str] = set()
         self.logs: list[KernelLog] = []
         self.empty: list[str] = []
+        self.answers: list[str] = []
+        """The origins that are saved answers to a query."""
 
     def add(self, origin: str, tables: Iterable[pl.DataFrame]) -> None:
         sources, times, signals = SOURCES.to_frame(), list[int](), set[str]()
@@ -95,6 +101,8 @@ class Recording:
         self._gpus = roster(self._sources)
         self._allocations = ALLOCATIONS.to_frame()
         self._use_labels = True
+        self._answered = self._sources.filter(pl.col("origin").is_in(store.answers))
+        self._memory = MemoryCover(self._sources, extents)
 
         first, last = extents.select(pl.min("first"), pl.max("last")).row(0)
         events = [log.events(self._sources, last, intake) for log in store.logs]
@@ -137,7 +145,7 @@ class Recording:
         from gpuwatch.ingest.formats import sacct
 
         def samples() -> Iterator[pl.DataFrame]:
-            return (merge(label(rows, self._sources)) for rows in self._spill.windows())
+            return (merge(label(rows, self._sources)) for rows in self._windows())
 
         with files.opened(path) as text:
             jobs = sacct.jobs(text, self._intake)
@@ -150,20 +158,25 @@ class Recording:
         since = None
         for rows in self._windows():
             telemetry, until = assembler.assemble(rows, sources, self._gpus), rows["time"][-1] + 1
-            due = len(events) if until == self.end else events["time"].search_sorted(until, "left")
+            due = events["time"].search_sorted(until, "left")
             held = self._allocations.filter(
                 pl.col("start") < until, (pl.col("end") >= (since or self.start)).fill_null(True)
             )
             allocations = pl.concat([telemetry.allocations, held])
-            yield replace(telemetry, events=events[:due], allocations=allocations), until
+            yield (
+                Telemetry(self._gpus, self._memory.vouch(telemetry.samples), events[:due], allocations),
+                until,
+            )
             events, since = events[due:], until
-        if since is None:
-            yield Telemetry(self._gpus, events=events), self.end
+        if since is None or len(events):
+            held = self._allocations if since is None else allocations
+            yield Telemetry(self._gpus, events=events, allocations=held), since or self.end
 
     def _windows(self) -> Iterator[pl.DataFrame]:
         """The engine's memory goes by GPU-minutes as well as by rows, which matters at coarse steps."""
         longest = max(self._chunk_rows // max(len(self._gpus), 1), 60) * MINUTE
-        for rows in self._spill.windows():
+        windows = self._spill.windows()
+        for rows in without_repeats(windows, self._answered) if len(self._answered) else windows:
             while len(rows):
                 cut = rows["time"].search_sorted(rows["time"][0] + longest, "left")
                 yield rows[:cut]

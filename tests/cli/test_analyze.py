@@ -20,7 +20,8 @@ EMPTY = "time,Hostname,gpu,pci_bus_id,utilization,power,memory_used\n" + "".join
 )
 FILES = {
     "empty.csv": EMPTY,
-    "dmesg": f"[Sat Jan 31 01:30:00 2026] {XID}\n",
+    "dmesg": f"\x1b[32m[Sat Jan 31 01:30:00 2026] \x1b[0m{XID}\n",
+    "quote.csv": EMPTY[:999] + '"' + EMPTY[999:],
     "sacct": "JobID|Start|End|NodeList|AllocTRES\n77|2026-01-31T00:00:00|Unknown|n1|gres/gpu=2\n",
     "config.yaml": "detectors: {idle: {after: 2h}}",
 }
@@ -42,7 +43,7 @@ def test_empty_gpus_are_idle_only_if_a_job_holds_them(analyze):
     free = analyze("empty.csv")
     assert (free["findings"], free["gpu_hours"]["unallocated"]) == ([], 2)
     assert "idle or just free" in " ".join(free["notes"])
-    for option, job in [("--one-job", "job"), ("--jobs sacct", "77")]:
+    for option, job in [("--one-job", "unnamed"), ("--jobs sacct", "77")]:
         held = analyze(f"empty.csv {option}")
         assert [(finding["kind"], finding["job"]) for finding in held["findings"]] == [("idle", job)]
         assert held["gpu_hours"]["idle"] == 2
@@ -52,11 +53,25 @@ def test_the_config_sets_the_detectors(analyze):
     assert analyze("empty.csv --one-job --config config.yaml")["findings"] == []
 
 
-@pytest.mark.parametrize(("files", "index"), [("dmesg", None), ("dmesg empty.csv", 1)])
-def test_a_kernel_log_gives_its_fault(analyze, files, index):
+@pytest.mark.parametrize(
+    ("files", "place"), [("dmesg", (None, "PCI:0000:3b:00")), ("dmesg empty.csv", (1, None))]
+)
+def test_a_kernel_log_gives_its_fault(analyze, files, place):
     (fault,) = analyze(f"{files} --timezone Europe/Berlin")["findings"]
     assert (fault["cause"], fault["detected_at"]) == ("off_bus", "2026-01-31T00:30:00Z")
-    assert [gpu["index"] for gpu in fault["gpus"]] == [index]
+    assert [(gpu["index"], gpu["uuid"]) for gpu in fault["gpus"]] == [place]
+
+
+def test_a_memory_recording_that_ends_first_is_no_dead_gpu(analyze, tmp_path):
+    rows = [(T0 + 60 * minute, 0 if minute > 15 else 80 + minute) for minute in range(90)]
+    files = {
+        "load.csv": "time,gpu,utilization,power\n" + "".join(f"{t},0,{u},{60 + 3 * u}\n" for t, u in rows),
+        "memory.csv": "time,gpu,memory_used\n" + "".join(f"{t},0,9000\n" for t, _ in rows[:10]),
+    }
+    write(tmp_path, files)
+    report = analyze("load.csv memory.csv --one-job")
+    assert [finding["kind"] for finding in report["findings"]] == ["idle"]
+    assert report["gpu_hours"]["faulted"] == 0
 
 
 def test_html_is_written_beside_the_report(analyze, tmp_path):
@@ -69,6 +84,7 @@ def test_html_is_written_beside_the_report(analyze, tmp_path):
     [
         ("", "name the files"),
         ("absent.csv", "absent.csv: No such file"),
+        ("quote.csv", "stray quotation mark"),
         (".", "Is a directory"),
         ("empty.csv --html empty.csv", "would overwrite"),
         ("empty.csv --html nowhere/report.html", "no folder"),
@@ -86,9 +102,16 @@ def test_mistakes_are_named(analyze, arguments, message):
 
 
 def test_a_small_file_through_a_pipe_loads_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "gpuwatch", "analyze", "/dev/stdin", "--one-job"]
+    command = [sys.executable, "-X", "importtime", "-m", "gpuwatch", "analyze", "-", "--one-job"]
     done = subprocess.run(command, input=EMPTY, capture_output=True, text=True, check=True)
     assert "idle" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "polars" in imported
     assert imported.isdisjoint({"aiohttp", "sklearn", "jinja2", "ClusterShell"})
+
+
+def test_help_loads_no_data_library():
+    command = [sys.executable, "-X", "importtime", "-m", "gpuwatch", "analyze", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imports
+    assert "polars" not in imports

@@ -1,9 +1,10 @@
-"""History and following, on a real Prometheus."""
+"""History and following, on a real Prometheus and a real VictoriaMetrics."""
 
 import asyncio
 import socket
 import subprocess
 import time
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -69,8 +70,29 @@ def history(prometheus: Prometheus):
     return join([telemetry for telemetry, _ in recording])
 
 
-def test_history_is_the_stored_samples_and_no_repeats(url):
-    whole = history(Prometheus(url, login=LOGIN))
+@pytest.fixture
+def victoria_url(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    command = [program("victoria-metrics"), f"-httpListenAddr={address}", "-retentionPeriod=100y"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("server at" in line for line in server.stderr)
+            request, points = build_opener(ProxyHandler({})).open, backfill().count("gpu=")
+            request(f"http://{address}/api/v1/import/prometheus", backfill().encode()).close()
+            for _ in range(100):
+                request(f"http://{address}/internal/force_flush").close()
+                with request(f"http://{address}/api/v1/export/csv?format=gpu&match={{gpu='0'}}") as rows:
+                    if len(rows.readlines()) == points:
+                        break
+                time.sleep(0.1)
+            yield address
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("server", ["url", "victoria_url"])
+def test_history_is_the_stored_samples_and_no_repeats(server, request):
+    whole = history(Prometheus(request.getfixturevalue(server), login=LOGIN))
     stored = sorted((MS0 + s * 1000, f"{node}/0", s // 30 % 100) for node in SECONDS for s in SECONDS[node])
     assert whole.samples.select("time", "gpu", "utilization").rows() == stored
     assert whole.column("memory_used") == whole.column("utilization")

@@ -23,7 +23,7 @@ def test_the_same_gpu_in_two_files_is_one_gpu(tmp_path):
     }
     whole = load(tmp_path, files)
     assert whole.gpus.rows() == [("GPU-a", "n1", 0, "GPU-a", "A100")]
-    assert whole.samples.drop_nulls().height == whole.samples.height == 10
+    assert whole.samples.drop("up").drop_nulls().height == whole.samples.height == 10
     assert whole.allocations == [("GPU-a", "7", 0, None)]
 
 
@@ -83,7 +83,7 @@ def test_a_signal_that_dies_is_not_held(tmp_path):
 
 def test_one_job_replaces_the_labels(tmp_path):
     whole = load(tmp_path, table("gpu,hpc_job,power", "0,{},70"), one_job=True)
-    assert whole.allocations == [("localhost/0", "job", 0, None)]
+    assert whole.allocations == [("localhost/0", "unnamed", 0, None)]
 
 
 def test_neither_row_order_nor_chunk_size_matters(tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuwatch.ingest.formats import exposition
+from gpuwatch.ingest.formats import exposition, matrix
+from gpuwatch.ingest.intake import Intake
 from gpuwatch.model.errors import UserError
 from tests.support.outside import ROOT
 from tests.support.recordings import MS0, T0, load, series
@@ -150,13 +151,46 @@ def test_query_results_one_after_another(tmp_path):
     assert whole.samples.rows() == [(MS0 + 500, "n1/0", 9, 1), (MS0 + 30_500, "n1/0", None, 2)]
 
 
-def test_query_range_s_repeats_do_not_make_a_shared_gpu(tmp_path):
-    """Without a staleness marker, the last job's series goes on for five minutes, unchanged."""
-    first = [(0, 90), *((second, 95) for second in range(30, 331, 30))]
-    second = [(second, 10 + second // 30) for second in range(60, 601, 30)]
-    whole = load(tmp_path, answer(UTIL, first, hpc_job="a") + answer(UTIL, second, hpc_job="b"))
-    assert [held[1:] for held in whole.allocations] == [("a", 0, 60), ("b", 60, None)]
-    assert whole.column("utilization")[:4] == [90, 95, 12, 13]
+@given(st.integers(1, 400), st.booleans(), st.sampled_from([None, 1]), st.text('a"\\{}[],:', max_size=6))
+@settings(max_examples=60)
+def test_an_answer_reads_the_same_however_it_is_cut_and_laid_out(size, backwards, indent, pod):
+    series = [
+        {"metric": {"__name__": UTIL, "gpu": "0", "pod": pod}, "values": [[1.5, "9"], [31, "1e1"]]},
+        {"metric": {"__name__": "other", "value": '"values":[[1,"2"]]'}, "values": [[2, "3"]]},
+        {"metric": {"__name__": UTIL, "gpu": "1", "pod": pod}, "values": []},
+        {"metric": {"__name__": UTIL, "gpu": "2", "pod": pod}, "value": [3, "4"]},
+    ]
+    result = [dict(reversed(each.items())) if backwards else each for each in series]
+    text = json.dumps({"data": {"result": result}}, indent=indent).encode()
+    tables = matrix.tables((text[at : at + size] for at in range(0, len(text), size)), Intake())
+    rows = pl.concat(tables, how="diagonal").select("gpu", "pod", pl.col("time").dt.epoch("ms"), UTIL)
+    assert sorted(rows.rows()) == [("0", pod, 1500, 9), ("0", pod, 31_000, 10), ("2", pod, 3000, 4)]
+
+
+def repeated(seconds: range) -> list[tuple[float, object]]:
+    """Without a staleness marker, a series goes on for five minutes, unchanged."""
+    return [(second, min(second, seconds[-1]) // 30) for second in range(seconds[0], seconds[-1] + 301, 30)]
+
+
+@pytest.mark.parametrize("chunk_rows", [1024, 400_000])
+def test_query_range_s_repeats_hide_no_gap_and_share_no_gpu(tmp_path, chunk_rows):
+    spells = [("a", range(0, 900, 30)), ("b", range(900, 1500, 30)), ("b", range(2400, 3000, 30))]
+    files = {"util": "", "used": ""}
+    for gpu in map(str, range(20)):
+        for job, seconds in spells:
+            # The last GPU is steady throughout, so only its neighbours show where its repeats begin.
+            steady = [(second, 5) for second, _ in repeated(seconds)]
+            files["util"] += answer(UTIL, steady if gpu == "19" else repeated(seconds), hpc_job=job, gpu=gpu)
+            files["used"] += answer(USED, steady, hpc_job=job, gpu=gpu)
+    whole = load(tmp_path, files, chunk_rows=chunk_rows)
+    real = [MS0 + second * 1000 for _, seconds in spells for second in seconds]
+    assert whole.samples.drop_nulls(["utilization", "memory_used"])["time"].to_list() == sorted(real * 20)
+    assert {held[1:] for held in whole.allocations} == {("a", 0, 900), ("b", 900, None)}
+
+
+def test_steady_readings_are_not_taken_for_repeats(tmp_path):
+    points = [(0, 50), *((second, 0) for second in range(30, 900, 30))]
+    assert load(tmp_path, answer(UTIL, points)).samples.height == len(points)
 
 
 @pytest.mark.parametrize(
@@ -164,10 +198,11 @@ def test_query_range_s_repeats_do_not_make_a_shared_gpu(tmp_path):
     [
         (answer(UTIL, [(0, 1)])[:-9], "JSON is broken"),
         ('{"data": {"result": [3]}}', "not in the form"),
-        ('{"a":' * 100_000, "JSON"),
+        ('{"x":{},"a":' * 100_000, "JSON"),
+        ('{"status":"error","error":"too many points"}', "too many points"),
         (answer(UTIL, [(0, 1)]).replace("__name__", "name"), r"no metric name \(1\)"),
     ],
-    ids=["cut short", "other form", "deep", "nameless"],
+    ids=["cut short", "other form", "deep", "error", "nameless"],
 )
 def test_bad_json(tmp_path, content, message):
     with pytest.raises(UserError, match=message):

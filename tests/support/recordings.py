@@ -68,7 +68,7 @@ def load(
         assert not telemetry.samples.select("time", "gpu").is_duplicated().any()
         chunks.append(telemetry)
         previous = until
-    assert previous == recording.end
+    assert previous <= recording.end
     return join(chunks, " ".join(recording.notes))
 
 

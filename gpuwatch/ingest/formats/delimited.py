@@ -8,6 +8,7 @@ import polars as pl
 
 from gpuwatch.ingest.formats.text import Text
 from gpuwatch.ingest.intake import Intake
+from gpuwatch.model.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100
@@ -37,7 +38,7 @@ def tables(text: Text, header: Header, columns: list[str], intake: Intake) -> It
     schema = {str(place): pl.String for place in range(len(header.columns) + 1)}
     for number, block in enumerate(text.blocks()):
         body = "".join(block.split("\n", header.line + 1)[header.line + 1 :]) if number == 0 else block
-        table = pl.scan_csv(
+        rows = pl.scan_csv(
             f"{header.separator.join(schema)}\n{body}".encode(),
             separator=header.separator,
             infer_schema=False,
@@ -45,8 +46,12 @@ def tables(text: Text, header: Header, columns: list[str], intake: Intake) -> It
         ).select(
             *(pl.nth(place).alias(name) for name, place in places.items()),
             overlong=pl.last().str.strip_chars().fill_null("") != "",
-        ).collect()  # fmt: skip
-        intake.drop("rows with more cells than the header", table["overlong"].sum())
+        )
         repeated = pl.col(columns[0]).str.strip_chars("\ufeff ").eq_missing(columns[0])
         empty = pl.all_horizontal(pl.nth(range(len(places))).is_null())
-        yield table.filter(~(pl.col("overlong") | repeated | empty)).drop("overlong")
+        try:
+            table = rows.filter(~(repeated | empty)).collect()
+        except pl.exceptions.ComputeError as error:
+            raise UserError("a cell has a stray quotation mark, so its rows cannot be told apart") from error
+        intake.drop("rows with more cells than the header", table["overlong"].sum())
+        yield table.filter(~pl.col("overlong")).drop("overlong")

@@ -25,28 +25,21 @@ _SHORT_NAMES = {
     "temperature": "gtemp temp tmptr",
     "memory_temperature": "mtemp mmtmp",
     "sm_clock": "pclk smclk",
-    "memory_clock": "mclk mmclk",
     "clock_reasons": "dvcctr",
     "memory_used": "fb fbusd",
-    "memory_free": "fbfre",
-    "memory_total": "fbttl",
     "xid": "xider",
     "ecc_corrected": "sbecc esvtl",
     "ecc_uncorrected": "dbecc edvtl",
     "pcie_replays": "pci rpctr",
     "engine_active": "gract",
     "sm_active": "smact",
-    "sm_occupancy": "smocc",
     "tensor_active": "tenso",
     "dram_active": "drama",
-    "pcie_tx": "pcitx",
-    "pcie_rx": "pcirx",
     "nvlink_tx": "nvltx",
-    "nvlink_rx": "nvlrx",
 }
 _SIGNALS = {short: signal for signal, shorts in _SHORT_NAMES.items() for short in shorts.split()}
 # With --gpm-metrics, nvidia-smi borrows these of dcgmi's names for other units.
-_DCGMI_ONLY = {"gract", "smocc", "pcitx", "pcirx", "nvltx", "nvlrx"}
+_DCGMI_ONLY = {"gract", "nvltx"}
 
 
 def find_header(text: Text) -> list[str] | None:

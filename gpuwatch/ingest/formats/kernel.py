@@ -33,6 +33,7 @@ _LEAD = (
     r"(?:(?<host>\S+) (?<tag>\S+): .*)?$"
 )
 _GPU_AT = re.compile(r"NVRM: GPU at (?:PCI:)?([0-9a-fA-F]{4,8}(?::[0-9a-fA-F]{2}){2})(?:\.\d)?: (GPU-[\w-]+)")
+_COLOUR = r"\x1b\[[\d;]*m"
 _MAX_TEXT = 500
 
 
@@ -44,7 +45,7 @@ def records(text: Text) -> pl.DataFrame:
     found = []
     for block in text.blocks():
         line = lines(block)
-        line = line.filter(line.str.contains_any(["NVRM", "SXid"]))
+        line = line.filter(line.str.contains_any(["NVRM", "SXid"])).str.replace_all(_COLOUR, "")
         entries = _journal_entries(line) if text.head.lstrip().startswith("{") else _entries(line)
         found.append(_parse(entries))
     return pl.concat(found)

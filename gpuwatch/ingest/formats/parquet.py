@@ -12,6 +12,8 @@ _BATCH = 250_000
 
 
 def tables(path: Path) -> Iterator[pl.DataFrame]:
+    if not path.is_file() or path.suffix in (".gz", ".bz2", ".xz", ".zst"):
+        raise UserError("Parquet cannot be read from a pipe or from inside a compressed file")
     scan = pl.scan_parquet(path, glob=False)
     columns = scan.collect_schema().names()
     if not names.is_telemetry(columns):

@@ -7,7 +7,7 @@ import polars as pl
 
 from gpuwatch.model.errors import UserError
 
-BLOCK = 2**24
+BLOCK = 2**22
 MAX_LINE = 2**20
 _HEAD = 2**16
 
