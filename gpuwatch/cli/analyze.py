@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from gpuwatch.ingest.prometheus import Prometheus
+    from gpuwatch.report.audit import Audit
 
 _CLOCKS = "Clocks"
 
@@ -96,26 +97,37 @@ def command(
         interval=_duration("--interval", interval) if interval else None,
     )
     end = _instant("--until", until, zone) or int(time.time() * SECOND)
-    history = _history(source, end - _duration("--last", last or "1d"), end, intake) if source else None
+    history = (
+        _history(source, max(end - _duration("--last", last or "1d"), 0), end, intake) if source else None
+    )
     paths = [Path("/dev/stdin") if path == Path("-") else path for path in files or ()]
     recording = read(paths, one_job=one_job, jobs=jobs, history=history, intake=intake)
     audit = run_audit(recording, detectors, charts=html is not None)
 
-    # Each kind of output has libraries that the others should not wait for.
+    # A reader that stops early, like `head`, ends this process. So the page is written first.
+    try:
+        if html:
+            _write_page(audit, html)
+    finally:
+        _print(audit, as_json)
+
+
+def _write_page(audit: "Audit", path: Path) -> None:
+    from gpuwatch.report.html import render
+
+    try:
+        path.write_text(render(audit), encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _print(audit: "Audit", as_json: bool) -> None:
+    from gpuwatch.report.terminal import print_audit
+
     if as_json:
         print(json.dumps(audit.to_json(), indent=2))
     else:
-        from gpuwatch.report.terminal import print_audit
-
         print_audit(audit)
-    if html:
-        from gpuwatch.report.html import render
-
-        page = render(audit)
-        try:
-            html.write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"cannot write {html}: {error.strerror}") from error
 
 
 def _history(source: "Prometheus", start: int, end: int, intake: Intake) -> Iterator["pl.DataFrame"]:
@@ -161,4 +173,6 @@ def _instant(option: str, text: str | None, zone: ZoneInfo) -> int | None:
         moment = datetime.fromisoformat(text)
     except ValueError as error:
         raise UserError(f"{option}: {text!r} is not a time; write it like 2026-01-31T14:05:00") from error
+    if not 1970 <= moment.year < 2200:
+        raise UserError(f"{option}: {text!r} is not between 1970 and 2200")
     return int(moment.replace(tzinfo=moment.tzinfo or zone).timestamp() * SECOND)

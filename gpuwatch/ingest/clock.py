@@ -37,6 +37,7 @@ def table_times(table: pl.DataFrame, intake: Intake) -> pl.Series:
     if names.fold(column) == "time" and others and names.fold(others[-1]) == "date":
         cells = table[others[-1]].cast(pl.String) + " " + cells.cast(pl.String)
     times = parse_times(cells, intake, utc="utc" in column.lower())
+    times = times.set(~times.is_between(0, _LATEST).fill_null(True), None)
     if cells.count() > 1 and not times.count():
         raise UserError(
             f"cannot read {str(cells.drop_nulls()[0])[:60]!r} as a time; "

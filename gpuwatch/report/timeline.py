@@ -5,18 +5,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from gpuwatch.analysis.engine import MINUTES
 from gpuwatch.model.finding import Finding, Kind
 from gpuwatch.model.time import HOUR, MINUTE
 
-CHARTED = (
-    "utilization",
-    "copy_utilization",
-    "power",
-    "temperature",
-    "memory_temperature",
-    "sm_clock",
-    "memory_used",
-)
+CHARTED = tuple(name for name, dtype in MINUTES.items() if dtype == pl.Float64)
 CULPRITS_SHOWN = 16
 
 _MOST_CELLS = 200_000

@@ -21,8 +21,9 @@ EMPTY = "time,Hostname,gpu,pci_bus_id,utilization,power,memory_used\n" + "".join
 FILES = {
     "empty.csv": EMPTY,
     "dmesg": f"\x1b[32m[Sat Jan 31 01:30:00 2026] \x1b[0m{XID}\n",
+    "changed.csv": EMPTY + EMPTY.replace("utilization,power", "power,utilization"),
     "quote.csv": EMPTY[:999] + '"' + EMPTY[999:],
-    "sacct": "JobID|Start|End|NodeList|AllocTRES\n77|2026-01-31T00:00:00|Unknown|n1|gres/gpu=2\n",
+    "sacct": 'JobID|JobName|Start|End|NodeList|AllocTRES\n77|"x|2026-01-31T00:00:00|Unknown|n1|gres/gpu=2\n',
     "config.yaml": "detectors: {idle: {after: 2h}}",
 }
 
@@ -79,6 +80,14 @@ def test_html_is_written_beside_the_report(analyze, tmp_path):
     assert finding["cause"] in (tmp_path / "report.html").read_text().replace(" ", "_")
 
 
+def test_html_is_written_though_nobody_reads_the_report(tmp_path):
+    command = [sys.executable, "-m", "gpuwatch", "analyze", "-", "--html", tmp_path / "report.html"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        process.stdin.write(EMPTY)
+    assert "GPU-hours" in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -92,6 +101,8 @@ def test_html_is_written_beside_the_report(analyze, tmp_path):
         ("empty.csv --last 1h", "need --prometheus"),
         ("empty.csv --interval 5", "--interval: '5' is not a duration"),
         ("empty.csv --start noon", "--start: 'noon' is not a time"),
+        ("empty.csv --start 1960-01-01", "not between 1970"),
+        ("changed.csv", "columns change"),
         ("empty.csv --timezone Mars/Olympus", "time zone 'Mars/Olympus'"),
         ("--prometheus ftp://127.0.0.1", "needs a URL"),
     ],

@@ -38,6 +38,8 @@ JOURNAL = {
         f"{T0 + 60}.000000 n1 kernel: {XID}",
         f"n1: [Sat Jan 31 00:01:00 2026] {XID}",
         f"[  160.000000] {XID}",
+        f"[  160.000000] [   T123] {XID}",
+        f"/var/log/kern.log.1:Jan 31 00:01:00 n1 kernel: {XID}",
         f"<4>[  160.000000] {XID}",
         f"4,3973,160000000,-;{XID}",
         json.dumps(JOURNAL),
@@ -52,6 +54,11 @@ def test_each_log_format_is_dated_and_tied_to_its_gpu(tmp_path, line):
         (MS0 + 60_000, "n1.example.org", "n1.example.org/1", 79)
     ]
     assert whole.gpus.height == 2
+
+
+def test_the_time_since_the_line_before_is_no_date(tmp_path):
+    whole = load(tmp_path, {"gpus.csv": BY_ADDRESS, "log": f"[  +0.000003] {XID}\n"})
+    assert whole.events["time"].to_list() == [MS0 + 600_000]
 
 
 def test_the_log_s_uuid_ties_it_to_a_gpu_and_so_to_a_node(tmp_path):

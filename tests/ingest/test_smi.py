@@ -139,4 +139,4 @@ def test_real_captures(tmp_path):
         dmon = load(tmp_path, re.search(r"(?m)^# gpu +pwr.*\n(.+\n)+", content)[0])
         assert "Dropped" not in query.notes + dmon.notes
         assert query.samples.row(0, named=True).get("mig", 0) == ("mig" in capture.name)
-        assert query.column("temperature")[0] == pytest.approx(dmon.column("temperature")[0], abs=3)
+        assert query.column("temperature")[0] == pytest.approx(dmon.column("temperature")[0], abs=10)

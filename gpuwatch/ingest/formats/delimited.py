@@ -8,6 +8,7 @@ import polars as pl
 
 from gpuwatch.ingest.formats.text import Text
 from gpuwatch.ingest.intake import Intake
+from gpuwatch.ingest.names import fold
 from gpuwatch.model.errors import UserError
 
 _SEPARATORS = ",;\t|"
@@ -19,6 +20,7 @@ class Header:
     line: int
     separator: str
     columns: list[str]
+    quote: str | None
 
 
 def find_header(text: Text, fits: Callable[[list[str]], bool]) -> Header | None:
@@ -27,7 +29,8 @@ def find_header(text: Text, fits: Callable[[list[str]], bool]) -> Header | None:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         columns = [cell.strip() for cell in cells]
         if sum(map(bool, columns)) > 1 and fits(columns):
-            return Header(number, separator, columns)
+            # sacct quotes nothing, and a job's name can hold a quotation mark.
+            return Header(number, separator, columns, None if separator == "|" and '"' not in line else '"')
     return None
 
 
@@ -41,17 +44,29 @@ def tables(text: Text, header: Header, columns: list[str], intake: Intake) -> It
         rows = pl.scan_csv(
             f"{header.separator.join(schema)}\n{body}".encode(),
             separator=header.separator,
+            quote_char=header.quote,
             infer_schema=False,
             truncate_ragged_lines=True,
         ).select(
             *(pl.nth(place).alias(name) for name, place in places.items()),
             overlong=pl.last().str.strip_chars().fill_null("") != "",
         )
-        repeated = pl.col(columns[0]).str.strip_chars("\ufeff ").eq_missing(columns[0])
         empty = pl.all_horizontal(pl.nth(range(len(places))).is_null())
         try:
-            table = rows.filter(~(repeated | empty)).collect()
+            table = rows.filter(~empty).collect()
         except pl.exceptions.ComputeError as error:
             raise UserError("a cell has a stray quotation mark, so its rows cannot be told apart") from error
+        table = _without_headers(table, header)
         intake.drop("rows with more cells than the header", table["overlong"].sum())
         yield table.filter(~pl.col("overlong")).drop("overlong")
+
+
+def _without_headers(table: pl.DataFrame, header: Header) -> pl.DataFrame:
+    """A file that is appended to gets a header each time, and perhaps other columns."""
+    columns = table.columns[:-1]
+    first, *others = (pl.col(name).str.strip_chars("\ufeff ").is_in(header.columns) for name in columns)
+    headers = table.with_row_index("#").filter(first).filter(pl.any_horizontal(others))
+    for cells in headers.select(columns).unique().iter_rows():
+        if [fold(cell or "") for cell in cells] != [fold(name) for name in columns]:
+            raise UserError("its columns change part of the way through; split it at the new header")
+    return table.filter(~pl.int_range(pl.len()).is_in(headers["#"].implode()))

@@ -5,6 +5,7 @@ import re
 import polars as pl
 
 from gpuwatch.ingest.formats.text import Text, lines
+from gpuwatch.model.errors import UserError
 from gpuwatch.model.kernel_log import parse_xid, pci_address
 
 # `stamp` is the line's time as it was written. A record with a `uuid` only says which GPU is at an address.
@@ -28,11 +29,14 @@ _SIGN = re.compile(
 )
 _MESSAGE = r"^(?<lead>.*?)(?<text>(?:NVRM|nvidia-nvswitch\d*: SXid|SXid).*)"
 _LEAD = (
-    r"^\s*(?:(?<shell>[a-zA-Z][\w.-]*): )?(?:<\d+>|\w+ *:\w+ *: )?"  # pdsh's node, then the log level
+    r"^\s*(?:[\w./-]*/[\w.-]+:)?"  # grep's file name
+    r"(?:(?<shell>[a-zA-Z][\w.-]*): )?(?:<\d+>|\w+ *:\w+ *: )?"  # pdsh's node, then the log level
     r"(?:\d+,\d+,(?<microseconds>\d+),[^;]*;|(?<stamp>.*?))\s*"
     r"(?:(?<host>\S+) (?<tag>\S+): .*)?$"
 )
 _GPU_AT = re.compile(r"NVRM: GPU at (?:PCI:)?([0-9a-fA-F]{4,8}(?::[0-9a-fA-F]{2}){2})(?:\.\d)?: (GPU-[\w-]+)")
+# The time since the line before, the thread that wrote the line, and a zone's ambiguous abbreviation.
+_NO_CLOCK = r"^\[ *\+.*|\[ *[TC]\d+\]$| [A-Z]{1,3}[DES]T$"
 _COLOUR = r"\x1b\[[\d;]*m"
 _MAX_TEXT = 500
 
@@ -42,6 +46,8 @@ def is_log(text: Text) -> bool:
 
 
 def records(text: Text) -> pl.DataFrame:
+    if re.match(r"\s*\{\s*\n", text.head):
+        raise UserError("the journal's JSON has to have one entry a line; use journalctl -o json")
     found = []
     for block in text.blocks():
         line = lines(block)
@@ -67,7 +73,7 @@ def _entries(line: pl.Series) -> pl.DataFrame:
     # Any user can write to the system log, under their program's name.
     return parts.filter(pl.col("tag").fill_null("kernel") == "kernel").select(
         node=pl.coalesce("host", pl.when(pl.col("shell") != "kernel").then("shell")),
-        stamp=pl.coalesce(seconds, pl.col("stamp").str.strip_chars("[] ")),
+        stamp=pl.coalesce(seconds, pl.col("stamp").str.replace(_NO_CLOCK, "").str.strip_chars("[] ")),
         text="text",
     )
 

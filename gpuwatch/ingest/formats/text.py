@@ -7,8 +7,9 @@ import polars as pl
 
 from gpuwatch.model.errors import UserError
 
-BLOCK = 2**22
+BLOCK = 2**24
 MAX_LINE = 2**20
+_LINES_A_BLOCK = 2**19
 _HEAD = 2**16
 
 
@@ -30,7 +31,13 @@ class Text:
             rest = self._read(self._stream.readline, MAX_LINE)
             if len(rest) == MAX_LINE:
                 raise UserError(f"a line is longer than {MAX_LINE:,} characters")
-            yield piece + rest
+            block = piece + rest
+            # A row takes memory for each column, however short its line is.
+            size = len(block) * _LINES_A_BLOCK // (block.count("\n") + 1)
+            while block:
+                cut = block.find("\n", size) + 1 or len(block)
+                yield block[:cut]
+                block = block[cut:]
 
     @staticmethod
     def _read(read: Callable[[int], str], size: int) -> str:
