@@ -42,6 +42,14 @@ class Case:
     log_lines: tuple[str, ...] = ()
     finding: Finding | None = None
 
+    def seen_since(self, time: int) -> set[int]:
+        """The GPUs that have shown the symptom, at the case's severity, after that time."""
+        return {
+            spell.id
+            for spell in (self.spells[key] for key in self.active)
+            if spell.severity is self.severity and max(spell.last_seen, spell.confirmed_at) > time
+        }
+
 
 class Casebook:
     """Applies one call's spells in time order. It copies a case before changing it."""

@@ -6,6 +6,7 @@ from gpuwatch.analysis.inventory import look_up
 from gpuwatch.model.time import MINUTE
 
 INFERRED_PREFIX = "inferred:"
+_RESTING = 10 * MINUTE  # longer than the lulls of a job that works in bursts
 
 
 def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
@@ -18,7 +19,15 @@ def add_crews(minutes: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
         inferred=pl.col("job").is_null() & pl.col("occupied") & ~pl.col("shared")
     )
     unlabelled = minutes.filter("inferred").select(
-        "row", "id", "time", "tenure", "step", "memory_used", "memory_when_found"
+        "row",
+        "id",
+        "time",
+        "tenure",
+        "step",
+        "memory_used",
+        "memory_when_found",
+        spins=(pl.col("spinning") > 0) & (pl.col("working") == 0),
+        rests=(pl.col("active") == 0) & (pl.col("end") - pl.col("quiet_at") > _RESTING),
     )
     if not unlabelled.is_empty():
         guesses = _infer(unlabelled, minutes, inventory)
@@ -58,6 +67,8 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
             memory=pl.col("memory_used").median(),
             seen_to_start=pl.col("memory_when_found").is_null().all(),
             size=pl.len(),
+            spins=pl.col("spins").mean() >= 0.5,
+            rests=pl.col("rests").all(),
         )
         .join(sizes, on=["time", "node_number"])
     )
@@ -65,9 +76,10 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
         (pl.col("size") == pl.col("node_size")) & (pl.col("size") > 1) & pl.col("memory").is_not_null()
     )
     groups = groups.with_columns(apart=pl.when(~whole_node).then("cluster"))
-    # Nodes are read at different instants, so each can see the same start up to a step later.
+    # The nodes of one job work, wait and rest together.
+    # They are read at different instants, so each can see the same start up to a step later.
     together = pl.max_horizontal(MINUTE, "step")
-    groups = _cluster(groups, ["time", "model_number", "apart"], pl.col("tenure"), together)
+    groups = _cluster(groups, ["time", "model_number", "spins", "rests", "apart"], pl.col("tenure"), together)
     # A pipeline's stages hold somewhat different amounts, which passes only with a common start.
     likeness = pl.when(pl.col("seen_to_start").any().over("cluster")).then(0.15).otherwise(0.01)
     groups = _cluster(groups, ["cluster"], pl.col("memory").log1p().fill_null(0), likeness)

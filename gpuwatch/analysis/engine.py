@@ -14,7 +14,7 @@ from gpuwatch.analysis.context import LONG_MINUTES
 from gpuwatch.analysis.crews import add_crews
 from gpuwatch.analysis.detectors import Detectors
 from gpuwatch.analysis.diagnosis import diagnose
-from gpuwatch.analysis.inventory import INVENTORY, look_up, number, register
+from gpuwatch.analysis.inventory import INVENTORY, describe, look_up, number, register
 from gpuwatch.analysis.minutes import summarise
 from gpuwatch.analysis.runs import by_gpu_and
 from gpuwatch.analysis.samples.classify import SIGNALS_READ, classify, still_needed
@@ -62,6 +62,13 @@ class EngineState:
 
     def open_findings(self) -> list[Finding]:
         return [case.finding for case in self.cases.values() if case.finding]
+
+    def still_affected(self) -> dict[str, set[Gpu]]:
+        """For each open finding, the GPUs that showed its symptom in the last whole minute or since."""
+        since = self.until // MINUTE * MINUTE - MINUTE
+        ids = {case.id: case.seen_since(since) for case in self.cases.values()}
+        gpus = describe(self.inventory, set().union(*ids.values()))
+        return {finding: {gpus[id] for id in seen} for finding, seen in ids.items()}
 
     def reporting(self) -> int:
         """How many GPUs have missed no more than one sample."""
@@ -191,8 +198,7 @@ def _conclude(state: EngineState, detectors: Detectors, results: _Results) -> tu
         involved = {spell.id for spell in results.spells} | {
             gpu for case in state.cases.values() for gpu, _ in case.spells
         }
-        rows = state.inventory[sorted(involved)].select("id", "node", "index", "uuid").iter_rows()
-        casebook = Casebook(state.cases, {id: Gpu(*gpu) for id, *gpu in rows}, detectors)
+        casebook = Casebook(state.cases, describe(state.inventory, involved), detectors)
         findings = casebook.apply(results.spells, results.fault_costs)
         state = replace(state, cases=casebook.cases)
 

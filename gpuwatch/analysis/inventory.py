@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gpuwatch.model.finding import Gpu
 from gpuwatch.model.telemetry import GPUS
 
 INVENTORY = pl.Schema({"id": pl.UInt32(), **GPUS})
@@ -18,6 +19,11 @@ def register(known: pl.DataFrame, gpus: pl.DataFrame) -> pl.DataFrame:
 
 def number(rows: pl.DataFrame, inventory: pl.DataFrame) -> pl.DataFrame:
     return rows.join(inventory.select("gpu", "id"), on="gpu").drop("gpu")
+
+
+def describe(inventory: pl.DataFrame, ids: set[int]) -> dict[int, Gpu]:
+    rows = inventory.filter(pl.col("id").is_in(ids)).select("id", "node", "index", "uuid").iter_rows()
+    return {id: Gpu(*gpu) for id, *gpu in rows}
 
 
 def look_up(inventory: pl.DataFrame, column: str) -> pl.Expr:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import polars as pl
 
 _PEAK_LIMIT = 2**32
-_TIME_LIMIT = 2**42  # the year 2109
+_TIME_LIMIT = 2**43  # the year 2248
 _ROW = pl.int_range(pl.len())
 
 

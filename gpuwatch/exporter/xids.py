@@ -1,6 +1,5 @@
 """Merges the Xids of the kernel log and of NVML's events, counts each once, and queues it for sending."""
 
-import re
 import time
 import uuid
 from collections import deque
@@ -18,11 +17,6 @@ from gpuwatch.model.xids import OFF_BUS
 _SAME_EVENT_SECONDS = 5
 _UNKNOWN_CODE = 999
 _MOST_QUEUED = 1000
-# The kernel quotes users' file names, as in a segfault's message, and starts it with the process's name.
-# That has 15 characters, too few for this.
-_FROM_THE_DRIVER = re.compile(
-    r"(NVRM: (Xid \((PCI:)?|(The NVIDIA )?GPU (at )?)|nvidia-nvswitch\d+: SXid \((PCI:)?)\w{4,8}:\w\w:\w\w"
-)
 
 
 class XidEvent(NamedTuple):
@@ -127,7 +121,7 @@ class XidJournal:
         return found
 
     def _from_kernel(self, record: Record, moment: float) -> bool:
-        xid = _FROM_THE_DRIVER.match(record.text) and parse_xid(record.text)
+        xid = parse_xid(record.text)
         # An SXid runs over several lines, and only its first says whether it is fatal.
         if not xid or (xid.switch and xid.fatal is None):
             return False

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from gpuwatch.model.xids import OFF_BUS
 
 _ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
-_XID = re.compile(rf"(?:NVRM: |(?P<switch>S))Xid \((?:PCI:)?{_ADDRESS}\): (?P<code>\d{{1,6}})(?:,|\s|$)")
+_SENDER = r"(?:NVRM: |(?:nvidia-nvswitch\d*: )?(?P<switch>S))"
+_XID = re.compile(rf"{_SENDER}Xid \((?:PCI:)?{_ADDRESS}\): (?P<code>\d{{1,6}})(?:,|\s|$)")
 _OFF_BUS = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.{{0,200}}fallen off the bus", re.DOTALL)
 _PROCESS = re.compile(r"pid=[^,]*,(?: name=.{0,16}?,)?")
 _VERDICT = re.compile(r"\b(Fatal|Non-?fatal)\b")
@@ -27,11 +28,12 @@ def pci_address(text: str) -> str:
 
 
 def parse_xid(message: str) -> KernelXid | None:
-    if match := _XID.search(message):
+    """Only a message that *starts* as the driver's counts: the kernel also quotes users' file names."""
+    if match := _XID.match(message):
         # A user chooses the process's name, so it must not supply the verdict.
         verdict = _VERDICT.search(_PROCESS.sub("", message[match.end() :], count=1))
         fatal = verdict[1] == "Fatal" if verdict else None
         return KernelXid(pci_address(match["address"]), int(match["code"]), bool(match["switch"]), fatal)
-    if match := _OFF_BUS.search(message):
+    if match := _OFF_BUS.match(message):
         return KernelXid(pci_address(match["address"]), OFF_BUS, switch=False, fatal=None)
     return None

@@ -7,11 +7,9 @@ and it goes on naming every GPU that it ever did. A step that a cap has delayed 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuwatch.analysis.casebook import Case
 from gpuwatch.analysis.engine import EngineState
 from gpuwatch.ingest.live import ReorderBuffer
-from gpuwatch.model.finding import Finding, Gpu, Kind
-from gpuwatch.model.time import MINUTE
+from gpuwatch.model.finding import Finding, Kind
 
 # These say that no part of the job works well, which one recovered GPU disproves.
 _OF_THE_WHOLE_JOB = (Kind.HANG, Kind.IDLE, Kind.STARVED)
@@ -19,12 +17,12 @@ _OF_THE_WHOLE_JOB = (Kind.HANG, Kind.IDLE, Kind.STARVED)
 
 def at_present(findings: Sequence[Finding], state: EngineState, buffer: ReorderBuffer) -> list[Finding]:
     """Each names only the GPUs that are affected now, which may be none."""
-    cases = {case.id: case for case in state.cases.values()}
+    showing = state.still_affected()
     owners = buffer.owners({gpu.node for each in findings if each.kind is Kind.FAULT for gpu in each.gpus})
     present = []
     for finding in findings:
-        # An anomaly has no case.
-        affected = _affected(cases[finding.id], state) if finding.id in cases else set(finding.gpus)
+        # An anomaly is not the engine's.
+        affected = showing.get(finding.id, finding.gpus)
         gpus = tuple(gpu for gpu in finding.gpus if gpu in affected)
         if finding.kind in _OF_THE_WHOLE_JOB and gpus != finding.gpus:
             gpus = ()
@@ -33,14 +31,3 @@ def at_present(findings: Sequence[Finding], state: EngineState, buffer: ReorderB
             finding = replace(finding, job=None, job_inferred=False)
         present.append(replace(finding, gpus=gpus))
     return present
-
-
-def _affected(case: Case, state: EngineState) -> set[Gpu]:
-    """The GPUs that showed the symptom, at the case's severity, in the last whole minute or since."""
-    last_minute = state.until // MINUTE * MINUTE - MINUTE
-    ids = [
-        spell.id
-        for spell in (case.spells[key] for key in case.active)
-        if spell.severity is case.severity and max(spell.last_seen, spell.confirmed_at) > last_minute
-    ]
-    return {Gpu(*gpu) for gpu in state.inventory[ids].select("node", "index", "uuid").iter_rows()}

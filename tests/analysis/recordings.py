@@ -1,4 +1,4 @@
-"""Small recordings of one node, written minute by minute."""
+"""Small recordings written minute by minute."""
 
 import random
 from collections.abc import Callable, Iterable
@@ -25,6 +25,7 @@ def record(
     reading: Callable[[float, int], dict | None],
     *,
     gpus: int = 2,
+    per_node: int = 8,
     step: int = 15 * SECOND,
     jobs: Iterable[tuple[str, int, float, float | None]] | None = None,
     xids: Iterable[tuple[float, int | None, int]] = (),
@@ -51,7 +52,11 @@ def record(
         for minute, gpu, xid in xids
     ]
     telemetry = Telemetry(
-        pl.DataFrame([(f"g{gpu}", "n1", gpu, None, "X1") for gpu in range(gpus)], GPUS, orient="row"),
+        pl.DataFrame(
+            [(f"g{gpu}", f"n{gpu // per_node + 1}", gpu, None, "X1") for gpu in range(gpus)],
+            GPUS,
+            orient="row",
+        ),
         samples.with_columns(pl.exclude("time", "gpu").cast(pl.Float64)),
         pl.DataFrame(events, EVENTS, orient="row"),
         pl.DataFrame(

@@ -158,3 +158,12 @@ def test_the_documented_settings_are_the_defaults():
     assert {name: set(keys) for name, keys in documented.items()} == {
         name: set(dict(detector)) - {"enabled"} for name, detector in DEFAULTS if name != "anomaly"
     }
+
+
+def test_unlabelled_nodes_that_start_alike_do_not_hide_each_other():
+    def reading(minute, gpu):
+        return BUSY if minute < 10 else (BUSY, SPINNING, LOADED)[gpu // 2]
+
+    result = replay(*record(60, reading, gpus=6, per_node=2, jobs=[]))
+
+    assert told(result.alarms) == [("hang/unknown", [2, 3]), ("idle/holding_memory", [4, 5])]

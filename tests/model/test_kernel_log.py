@@ -44,3 +44,7 @@ def test_the_log_and_nvml_agree_on_an_address_whatever_text_follows(domain, bus,
     found = parse_xid(f"NVRM: Xid (PCI:{domain:04x}:{bus:02x}:{device:02x}): {code}, {text}")
 
     assert (found.address, found.code) == (pci_address(f"{domain:08X}:{bus:02X}:{device:02X}.0"), code)
+
+
+def test_a_file_name_that_the_kernel_quotes_is_no_xid():
+    assert parse_xid("a[7]: segfault at 0 ip 1 sp 2 error 4 in NVRM: Xid (PCI:0000:01:00): 79, x") is None

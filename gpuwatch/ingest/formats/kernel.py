@@ -68,6 +68,8 @@ def _journal_entries(line: pl.Series) -> pl.DataFrame:
 
 def _entries(line: pl.Series) -> pl.DataFrame:
     parts = line.str.extract_groups(_MESSAGE).struct.unnest().drop_nulls("text")
+    # What follows `name[pid]` is about a process, and may quote its file names.
+    parts = parts.filter(~pl.col("lead").str.contains(r"[^\s;]\[\d+\]"))
     parts = parts.with_columns(pl.col("lead").str.extract_groups(_LEAD)).unnest("lead")
     seconds = (pl.col("microseconds").cast(pl.Float64) / 1e6).round(3).cast(pl.String)
     # Any user can write to the system log, under their program's name.
