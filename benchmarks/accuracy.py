@@ -47,11 +47,13 @@ def main() -> None:
     parser.add_argument("--only", choices=STORIES, metavar="STORY")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
 
     results: list[Result] = []
     for story in [options.only] if options.only else STORIES:
-        for seed in range(options.seeds) if options.seed is None else [options.seed]:
+        seeds = range(options.first_seed, options.first_seed + options.seeds)
+        for seed in seeds if options.seed is None else [options.seed]:
             scenario = stage(story, seed)
             try:
                 verdict, hours = scenario.play()

@@ -43,13 +43,15 @@ def lower_median(value: pl.Expr) -> pl.Expr:
 
 
 def discount_light_kernels(minutes: pl.DataFrame) -> pl.DataFrame:
-    """With only power to go on, low but uneven power is work, unless the job waits for one rank."""
-    if not minutes["low_pairs"].sum():
+    """With only power to go on, low power is work if it comes in bursts, or is uneven on all ranks."""
+    if not (minutes["low_pairs"].sum() or minutes["low_to_quiet"].sum()):
         return minutes
     uneven = across_job(pl.col("flat_pairs").sum() < _FLAT_SHARE * pl.col("low_pairs").sum())
     stopped = across_job((pl.col("holding") & (2 * pl.col("spinning") < pl.col("spinning").max())).sum())
     one_stands_out = stopped.is_between(1, pl.max_horizontal(1, across_job(pl.len()) // 16))
-    light = pl.when(uneven & ~one_stands_out).then("spinning").otherwise(0)
+    to_quiet, to_work = (across_job(pl.col(name).sum()) for name in ("low_to_quiet", "low_to_work"))
+    in_bursts = (to_quiet >= 2) & (to_quiet > to_work)
+    light = pl.when(in_bursts | (uneven & ~one_stands_out)).then("spinning").otherwise(0)
     return minutes.with_columns(working=pl.col("working") + light, spinning=pl.col("spinning") - light)
 
 

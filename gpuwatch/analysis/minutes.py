@@ -55,6 +55,8 @@ _LAST = (
     "worked_for",
     "low_pairs",
     "flat_pairs",
+    "low_to_quiet",
+    "low_to_work",
     "lanes",
     "top_clock",
     "sound_pace",

@@ -59,3 +59,9 @@ class KernelLog:
             guess = parse_times(stamp.set(~no_year, None) + f" {candidate}", intake)
             times = times.fill_null(guess.set((guess > latest).fill_null(False), None))
         return times
+
+
+def with_switch_nodes(gpus: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
+    """A switch's error is booked to its node's GPUs, so a node with none known gets one to stand for them."""
+    nodes = events.filter("switch").select("node").unique().join(gpus, on="node", how="anti")
+    return pl.concat([gpus, nodes.with_columns(gpu=pl.col("node") + "/?")], how="diagonal")

@@ -8,7 +8,7 @@ import polars as pl
 from gpuwatch.ingest import files
 from gpuwatch.ingest.alignment import MemoryCover
 from gpuwatch.ingest.assembly import Assembler, label, merge
-from gpuwatch.ingest.events import KernelLog
+from gpuwatch.ingest.events import KernelLog, with_switch_nodes
 from gpuwatch.ingest.formats import matrix
 from gpuwatch.ingest.identity import identify, roster
 from gpuwatch.ingest.intake import Intake
@@ -107,6 +107,7 @@ class Recording:
         first, last = extents.select(pl.min("first"), pl.max("last")).row(0)
         events = [log.events(self._sources, last, intake) for log in store.logs]
         self._events = pl.concat([EVENTS.to_frame(), *events]).unique().sort(EVENTS.names())
+        self._gpus = with_switch_nodes(self._gpus, self._events)
         self._sampled = self._gpus.join(self._sources.join(extents, on="origin"), on="gpu", how="semi")
         if last is None:
             first = last = self._events["time"].max() or 0

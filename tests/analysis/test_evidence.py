@@ -167,3 +167,12 @@ def test_unlabelled_nodes_that_start_alike_do_not_hide_each_other():
     result = replay(*record(60, reading, gpus=6, per_node=2, jobs=[]))
 
     assert told(result.alarms) == [("hang/unknown", [2, 3]), ("idle/holding_memory", [4, 5])]
+
+
+def test_light_bursts_after_heavy_work_are_no_hang_where_power_is_the_only_sign():
+    def reading(minute, gpu):
+        burst = SPINNING if (minute + gpu) % 6 < 5 else LOADED
+        state = BUSY if minute < 10 else LOADED if 11 < minute < 11.5 else burst
+        return {name: value for name, value in state.items() if name != "copy_utilization"}
+
+    assert "hang" not in {finding.kind for finding in replay(*record(60, reading)).findings}

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from gpuwatch.analysis.detectors import Detectors
+from gpuwatch.audit import run_audit
 from gpuwatch.ingest.recording import read
 from tests.support.outside import data
 from tests.support.recordings import MS0, T0, load
@@ -81,8 +83,16 @@ def test_an_xid_that_matches_no_gpu_blames_none_of_them(tmp_path):
     assert "match no GPU" in whole.notes
 
 
+def test_a_switch_error_is_found_where_no_gpu_is_known(tmp_path):
+    log = tmp_path / "dmesg"
+    log.write_text("[9.1] nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, Link 48 down\n")
+    [finding] = run_audit(read([log]), Detectors()).findings.values()
+    assert (finding.cause, finding.evidence["xids"]) == ("link", [20034])
+
+
 def test_only_the_kernel_is_believed(tmp_path):
     said = [f"Jan 31 00:01:00 n1 mallory[77]: {XID}", f"Jan 31 00:01:00 n1 mallory[77]: n1 kernel: {XID}"]
+    said.append(f"Jan 31 00:01:00 n1 kernel: a.out[77]: segfault at 0 ip 1 sp 2 error 4 in {XID}")
     for log in ("\n".join(said), json.dumps(JOURNAL | {"_TRANSPORT": "syslog"})):
         whole = load(tmp_path, log)
         assert whole.events.is_empty()

@@ -37,7 +37,7 @@ def add_spin(timeline: Timeline) -> None:
         no_traffic=(suspect & sees_traffic & _near_rest()).fill_null(False),
         low_power=(suspect & ~sees_traffic & _far_below_work()).fill_null(False),
     )
-    _count_flat_power(timeline)
+    _weigh_power(timeline)
 
     # Odd readings do not end a wait while the power has not moved.
     waits = pl.col("no_traffic") | pl.col("low_power")
@@ -84,8 +84,15 @@ def _power_is_flat() -> pl.Expr:
     return (power - TENURE.previous(power)).abs() <= pl.max_horizontal(2.5, 0.02 * power)
 
 
-def _count_flat_power(timeline: Timeline) -> None:
-    """Light kernels draw as little, but unevenly. Power is still settling over a wait's first two samples."""
+def _weigh_power(timeline: Timeline) -> None:
+    """Light work draws as little as a wait, but unevenly, or in bursts that end in quiet and not in work."""
+    ends = TENURE.previous(pl.col("low_power")) & ~pl.col("low_power")
+    timeline.accumulate(
+        TENURE.total,
+        low_to_quiet=(ends & (load < 10)).cast(pl.Int64),
+        low_to_work=(ends & (power > 0.7 * peak)).cast(pl.Int64),
+    )
+    # Power is still settling over a wait's first two samples.
     timeline.add(settling=pl.col("low_power") & TENURE.previous(pl.col("low_power")))
     pair = pl.col("settling") & TENURE.previous(pl.col("settling"))
     flat = pair & _power_is_flat()
