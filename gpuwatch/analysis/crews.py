@@ -3,6 +3,7 @@
 import polars as pl
 
 from gpuwatch.analysis.inventory import look_up
+from gpuwatch.analysis.runs import changes
 from gpuwatch.model.time import MINUTE
 
 INFERRED_PREFIX = "inferred:"
@@ -62,6 +63,7 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
         rows.group_by("cluster")
         .agg(
             "row",
+            "id",
             pl.col("time", "node_number", "model_number").first(),
             pl.col("tenure", "step").min(),
             memory=pl.col("memory_used").median(),
@@ -91,7 +93,7 @@ def _infer(rows: pl.DataFrame, minutes: pl.DataFrame, inventory: pl.DataFrame) -
             pl.lit(INFERRED_PREFIX), "node", pl.lit("/"), pl.coalesce(pl.col("index").cast(pl.String), "gpu")
         ),
     )
-    members = groups.select("row", "cluster").explode("row").join(rows.select("row", "id"), on="row")
+    members = groups.select("row", "id", "cluster").explode("row", "id")
     first = look_up(ranked, "place")
     names = ranked.sort("place")["name"]
     return members.with_columns(first).select(
@@ -116,6 +118,5 @@ def _level_data_parallel(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _cluster(rows: pl.DataFrame, within: list[str], value: pl.Expr, apart: float | pl.Expr) -> pl.DataFrame:
     """Number as one `cluster` the rows whose values chain together in steps of at most `apart`."""
-    other_group = pl.any_horizontal(pl.col(name).ne_missing(pl.col(name).shift()) for name in within)
-    splits = (other_group | (value.diff() > apart)).fill_null(True)
+    splits = (changes(*within) | (value.diff() > apart)).fill_null(True)
     return rows.sort(*within, value).with_columns(cluster=splits.cum_sum())

@@ -33,10 +33,7 @@ _MEANS = (
     "sm_clock",
     "memory_used",
 )
-MINUTES = pl.Schema(
-    {"time": pl.Int64, "id": pl.UInt32, "job": pl.String, "seen": pl.Int64, "working": pl.Int64}
-    | dict.fromkeys(_MEANS, pl.Float64)
-)
+MINUTES = pl.Schema({"time": pl.Int64, "id": pl.UInt32, "job": pl.String} | dict.fromkeys(_MEANS, pl.Float64))
 
 
 @dataclass(frozen=True)

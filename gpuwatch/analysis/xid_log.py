@@ -14,22 +14,14 @@ from gpuwatch.analysis.runs import Runs, changes
 from gpuwatch.analysis.spells import Spell
 from gpuwatch.model.finding import Severity
 from gpuwatch.model.time import DAY, MINUTE
-from gpuwatch.model.xids import OFF_BUS, SIDE_EFFECTS, XIDS
+from gpuwatch.model.xids import FATAL_SXIDS, FATAL_XIDS, FIRST_SXID, OFF_BUS, SIDE_EFFECTS, XIDS
 
-FIRST_SXID = 10_000
 RECURRING = " recurring"
 RECORDS = pl.Schema(
     {"id": pl.UInt32, "time": pl.Int64, "xid": pl.Int32, "fatal": pl.Boolean, "text": pl.String}
 )
 
-_ALWAYS_FATAL = [
-    10003,
-    12020,
-    22003,
-    22011,
-    *range(23001, 23018),
-    *(code for code, xid in XIDS.items() if xid.fatal),
-]
+_ALWAYS_FATAL = FATAL_XIDS | FATAL_SXIDS
 _RECURRING_JOBS, _RECURRING_WITHIN = 3, 7 * DAY
 _DEBUGGING_RUN = 5 * MINUTE  # someone who is fixing a bug crashes one short run after another
 

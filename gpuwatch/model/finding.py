@@ -20,6 +20,8 @@ class Kind(StrEnum):
 
 
 class Severity(StrEnum):
+    """From the mildest to the gravest."""
+
     INFO = "info"
     WARNING = "warning"
     CRITICAL = "critical"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 OFF_BUS = 79
+FIRST_SXID = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,10 @@ XIDS = {
     171: Xid("memory", "uncorrectable DRAM error"),
     172: Xid("memory", "uncorrectable SRAM error"),
 }
+
+FATAL_XIDS = frozenset(code for code, xid in XIDS.items() if xid.fatal)
+# Whatever their log lines say.
+FATAL_SXIDS = frozenset({10003, 12020, 22003, 22011, *range(23001, 23018)})
 
 # These accompany another Xid or record routine upkeep, and mean nothing alone.
 SIDE_EFFECTS = frozenset({45, 63, 154})

@@ -9,7 +9,7 @@ from gpuwatch.model.finding import Gpu, Severity
 from gpuwatch.model.states import State
 from gpuwatch.model.time import SECOND
 
-SEVERITIES = (Severity.CRITICAL, Severity.WARNING, Severity.INFO)
+SEVERITIES = tuple(reversed(Severity))
 HOURS_LOST = "gpu_hours_lost"
 """The piece of evidence that says what a finding cost."""
 LOST = (State.IDLE, State.STARVED, State.WAITING, State.STALLED, State.HUNG, State.FAULTED)

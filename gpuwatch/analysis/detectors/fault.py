@@ -6,10 +6,10 @@ from gpuwatch.analysis.detectors.base import Detector, Facts, Words
 from gpuwatch.analysis.detectors.repairs import REPAIRS, summarise
 from gpuwatch.analysis.samples.counters import growth
 from gpuwatch.analysis.spells import moments
-from gpuwatch.analysis.xid_log import FIRST_SXID, RECURRING, with_signs
+from gpuwatch.analysis.xid_log import RECURRING, with_signs
 from gpuwatch.model.finding import Kind, Severity
 from gpuwatch.model.time import HOUR, MINUTE, SECOND
-from gpuwatch.model.xids import OFF_BUS, XIDS
+from gpuwatch.model.xids import FIRST_SXID, OFF_BUS, XIDS
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import polars as pl
 from gpuwatch.analysis.samples.counters import growth, was_reset
 from gpuwatch.analysis.samples.timeline import GPU, TENURE, Timeline
 from gpuwatch.model.time import HOUR, MINUTE
-from gpuwatch.model.xids import OFF_BUS, XIDS
+from gpuwatch.model.xids import FATAL_XIDS, OFF_BUS
 
 POWER_CAP, SOFTWARE_THERMAL, HARDWARE_THERMAL, POWER_BRAKE = 0x4, 0x20, 0x40, 0x80
 
-_FATAL_XIDS = [code for code, xid in XIDS.items() if xid.fatal and code != OFF_BUS]
+
 _REPEATING = ("utilization", "power", "temperature", "sm_clock", "energy")
 
 time, power, xid = pl.col("time"), pl.col("power"), pl.col("xid")
@@ -70,7 +70,7 @@ def add_health(timeline: Timeline) -> None:
     """
     gauge = pl.coalesce("new_xid", "old_xid")
     error = pl.coalesce(
-        "logged_fatal", pl.when(gauge.is_in(_FATAL_XIDS)).then(gauge), pl.when(uncorrected).then(0)
+        "logged_fatal", pl.when(gauge.is_in(FATAL_XIDS - {OFF_BUS})).then(gauge), pl.when(uncorrected).then(0)
     )
     timeline.add(error=error.cast(pl.Int32))
     error = pl.col("error")
